@@ -1,0 +1,3 @@
+from llamahybrid._cli import main
+
+main()

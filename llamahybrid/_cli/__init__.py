@@ -1,0 +1,37 @@
+"""The `llamahybrid` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+import warnings
+from collections.abc import Sequence
+
+from llamahybrid import __version__
+
+COMMANDS = {
+    "chat": "talk to a model in the terminal",
+    "serve": "run llama.cpp's OpenAI-compatible server, with the hybrid cache",
+}
+USER_ERRORS = (ValueError, RuntimeError, OSError, ImportError)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="llamahybrid",
+        description="Run mixture-of-experts GGUF models that do not fit the GPU.",
+        epilog="commands:\n" + "\n".join(f"  {name:8}{does}" for name, does in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"llamahybrid {__version__}")
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see COMMAND --help")
+    args = parser.parse_args(argv)
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        importlib.import_module(f"{__name__}.{args.command}").main(args.arguments)
+    except USER_ERRORS as error:
+        sys.exit(f"llamahybrid {args.command}: error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,41 @@
+option(LLAMAHYBRID_WERROR "Treat warnings in llamahybrid's own C++ as errors" OFF)
+
+function(llamahybrid_target target)
+    target_compile_features(${target} PRIVATE cxx_std_17)
+    target_include_directories(${target} PRIVATE .)
+    target_include_directories(${target} SYSTEM PRIVATE
+        "${LLAMA_DIR}/include" "${LLAMA_DIR}/src" "${LLAMA_DIR}/ggml/include" "${LLAMA_DIR}/ggml/src")
+    set_target_properties(${target} PROPERTIES
+        POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden COMPILE_WARNING_AS_ERROR ${LLAMAHYBRID_WERROR})
+    if (NOT MSVC)
+        target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic)
+    endif()
+endfunction()
+
+# The engine becomes part of libllama, whose internals it uses.
+file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp cache/*.cpp cpu/*.cpp)
+list(FILTER engine_sources EXCLUDE REGEX "_avx2")
+add_library(llamahybrid-engine OBJECT ${engine_sources})
+llamahybrid_target(llamahybrid-engine)
+target_compile_definitions(llamahybrid-engine PRIVATE LLAMA_BUILD LLAMA_SHARED GGML_SHARED)
+target_sources(llama PRIVATE $<TARGET_OBJECTS:llamahybrid-engine>)
+
+if (CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+    target_sources(llamahybrid-engine PRIVATE cpu/row_kernel_avx2.cpp)
+    target_compile_definitions(llamahybrid-engine PRIVATE LLAMAHYBRID_AVX2)
+    set_source_files_properties(cpu/row_kernel_avx2.cpp PROPERTIES
+        COMPILE_OPTIONS "$<IF:$<CXX_COMPILER_ID:MSVC>,/arch:AVX2,-mavx2;-mfma;-mf16c>")
+endif()
+
+# The emulated device is a ggml backend plug-in, with the machines' data compiled in.
+file(READ emulator/machines.txt machines)
+file(CONFIGURE OUTPUT machines.inc CONTENT "R\"(@machines@)\"\n" @ONLY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS emulator/machines.txt)
+file(GLOB emulator_sources CONFIGURE_DEPENDS emulator/*.cpp)
+add_library(llamahybrid-emulated MODULE ${emulator_sources})
+llamahybrid_target(llamahybrid-emulated)
+target_include_directories(llamahybrid-emulated PRIVATE "${CMAKE_CURRENT_BINARY_DIR}")
+target_compile_definitions(llamahybrid-emulated PRIVATE GGML_BACKEND_SHARED GGML_BACKEND_BUILD)
+target_link_libraries(llamahybrid-emulated PRIVATE ggml)
+
+set(LLAMAHYBRID_TARGETS llamahybrid-emulated PARENT_SCOPE)

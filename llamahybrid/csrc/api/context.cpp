@@ -1,0 +1,59 @@
+#include "cache/hybrid_cache.hpp"
+#include "cpu/cpu_backend.hpp"
+#include "llama-context.h"
+#include "llamahybrid.h"
+
+namespace {
+
+struct ThreadPools {
+    ggml_threadpool_t decode, batch;
+};
+
+ggml_threadpool_t new_pool(int n_threads) {
+    ggml_threadpool_params params = ggml_threadpool_params_default(n_threads);
+    return LH_CPU_FUNCTION(ggml_threadpool_new)(&params);
+}
+
+} // namespace
+
+void lh_keep_in_host_memory(llama_model_params * params, const char * pattern, void ** storage) {
+    static_assert(2 * sizeof(llama_model_tensor_buft_override) == 4 * sizeof(void *));
+    auto * overrides = reinterpret_cast<llama_model_tensor_buft_override *>(storage);
+    overrides[0] = { pattern, ggml_backend_cpu_buffer_type() };
+    overrides[1] = { nullptr, nullptr };
+    params->tensor_buft_overrides = overrides;
+}
+
+void * lh_attach_thread_pools(llama_context * ctx) {
+    const int n_decode = llama_n_threads(ctx), n_batch = llama_n_threads_batch(ctx);
+    auto * pools = new ThreadPools{ new_pool(n_decode), n_batch == n_decode ? nullptr : new_pool(n_batch) };
+    llama_attach_threadpool(ctx, pools->decode, pools->batch);
+    return pools;
+}
+
+void lh_free_thread_pools(void * handle) {
+    const std::unique_ptr<ThreadPools> pools(static_cast<ThreadPools *>(handle));
+    LH_CPU_FUNCTION(ggml_threadpool_free)(pools->decode);
+    LH_CPU_FUNCTION(ggml_threadpool_free)(pools->batch);
+}
+
+lh_cache_totals lh_get_cache_totals(llama_context * ctx) {
+    if (!ctx->get_moe_cache()) {
+        return {};
+    }
+    const auto totals = ctx->get_moe_cache()->get_totals();
+    return { totals.hits, totals.misses, totals.uploaded_bytes, totals.slots, totals.device_bytes };
+}
+
+bool lh_get_layer_totals(llama_context * ctx, int layer, lh_layer_totals * out) {
+    const auto * cache = dynamic_cast<const lh::HybridCache *>(ctx->get_moe_cache());
+    if (!cache || layer < 0 || layer >= cache->n_layers()) {
+        return false;
+    }
+    *out = { cache->counts(layer).hits, cache->counts(layer).misses, uint64_t(cache->n_resident(layer)) };
+    return true;
+}
+
+void lh_save_profiles(void) {
+    lh::ProfileKeeper::save_all();
+}

@@ -1,0 +1,68 @@
+#include "emulator/hooks.hpp"
+#include "llamahybrid.h"
+
+#include <chrono>
+#include <cstdlib>
+#include <string_view>
+
+namespace {
+
+template <typename Hook> auto call_emulator(ggml_backend_reg_t reg, const char * name) {
+    return reinterpret_cast<Hook>(ggml_backend_reg_get_proc_address(reg, name))(ggml_backend_reg_dev_get(reg, 0));
+}
+
+void list_gpu(ggml_backend_dev_t device, lh_device * out, size_t capacity, size_t & count) {
+    const auto type = ggml_backend_dev_type(device);
+    if ((type == GGML_BACKEND_DEVICE_TYPE_GPU || type == GGML_BACKEND_DEVICE_TYPE_IGPU) && count++ < capacity) {
+        lh_device & entry = out[count - 1];
+        entry = { device, ggml_backend_dev_name(device), ggml_backend_dev_description(device), 0, 0, type == GGML_BACKEND_DEVICE_TYPE_IGPU };
+        ggml_backend_dev_memory(device, &entry.free_bytes, &entry.total_bytes);
+    }
+}
+
+} // namespace
+
+void lh_load_backends(const char * folder) {
+    ggml_backend_load_all_from_path(folder);
+}
+
+bool lh_load_emulated_device(const char * library_path) {
+    if (ggml_backend_reg_t earlier = ggml_backend_reg_by_name(lh::REGISTRY_NAME)) {
+        ggml_backend_unload(earlier);
+    }
+    const char * spec = std::getenv("LLAMAHYBRID_EMULATE");
+    return !spec || !*spec || ggml_backend_load(library_path);
+}
+
+double lh_now(void) {
+    if (ggml_backend_reg_t emulated = ggml_backend_reg_by_name(lh::REGISTRY_NAME)) {
+        return call_emulator<lh::ClockHook>(emulated, lh::CLOCK_HOOK);
+    }
+    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+const char * lh_take_timeline(void) {
+    ggml_backend_reg_t emulated = ggml_backend_reg_by_name(lh::REGISTRY_NAME);
+    return emulated ? call_emulator<lh::TimelineHook>(emulated, lh::TIMELINE_HOOK) : nullptr;
+}
+
+size_t lh_local_gpus(lh_device * out, size_t capacity) {
+    size_t count = 0;
+    for (size_t i = 0; i < ggml_backend_dev_count(); ++i) {
+        list_gpu(ggml_backend_dev_get(i), out, capacity, count);
+    }
+    return count;
+}
+
+// The server stays out of the global registry, so that only models that name it use it.
+size_t lh_rpc_gpus(const char * endpoint, lh_device * out, size_t capacity) {
+    ggml_backend_reg_t rpc = ggml_backend_reg_by_name("RPC");
+    using AddServer = ggml_backend_reg_t (*)(const char *);
+    const auto add_server = rpc ? reinterpret_cast<AddServer>(ggml_backend_reg_get_proc_address(rpc, "ggml_backend_rpc_add_server")) : nullptr;
+    ggml_backend_reg_t server = add_server ? add_server(endpoint) : nullptr;
+    size_t count = 0;
+    for (size_t i = 0; server && i < ggml_backend_reg_dev_count(server); ++i) {
+        list_gpu(ggml_backend_reg_dev_get(server, i), out, capacity, count);
+    }
+    return count;
+}

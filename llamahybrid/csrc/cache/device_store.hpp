@@ -1,0 +1,62 @@
+// The cache's memory on one GPU: the slots, the map from experts to slots, and the means to change both.
+#pragma once
+
+#include "layout.hpp"
+#include "uploader.hpp"
+
+#include <map>
+#include <memory>
+#include <unordered_map>
+
+namespace lh {
+
+class DeviceStore {
+public:
+    // `max_tokens` is the largest batch whose misses the CPU computes. A dry run allocates nothing.
+    DeviceStore(const Layout & layout, int gpu, int max_tokens, bool dry_run);
+
+    ggml_backend_t backend() const { return gpu_.backend; }
+
+    // What the device reads in place of this expert matrix, bias or scale; null if there is nothing.
+    ggml_tensor * stand_in(const ggml_tensor * host) const;
+
+    // I32 [n_used, n_expert, n_layer]. An absent expert maps to the zero slot of its position.
+    ggml_tensor * slot_map() const { return map_; }
+
+    // Gives the CPU's op its output: pinned memory that the graph allocator will not hand to others.
+    void place_misses(ggml_tensor * misses) const;
+
+    // Changes reach the device at flush().
+    void map(ExpertId id, int slot);
+    void queue_upload(ExpertId id, int slot);
+    void flush(bool in_background);
+    void wait_for_uploads() { uploader_->wait(); }
+
+    // Copies a resident expert's matrix into `staging`, the scheduler's copy of `host` for a large batch.
+    void copy_resident(const ggml_tensor * host, int slot, ggml_tensor * staging, int64_t expert) const;
+
+    void add_memory(std::map<ggml_backend_buffer_type_t, size_t> & total) const;
+    size_t device_bytes() const { return device_bytes_; }
+
+private:
+    void create_tensors(int gpu);
+    void fill_tensors();
+    void write_map();
+
+    const Layout & layout_;
+    Gpu gpu_;
+    ggml_context_ptr tensors_;
+    ggml_backend_buffer_ptr buffer_;
+    size_t device_bytes_ = 0;
+    std::vector<int> layers_;
+    std::unordered_map<const ggml_tensor *, ggml_tensor *> stand_ins_;
+    ggml_tensor * map_ = nullptr;
+
+    ggml_backend_buffer_ptr host_map_;
+    ggml_backend_buffer_ptr misses_;
+    std::vector<size_t> changed_; // offsets into the map
+    std::vector<Upload> uploads_;
+    std::unique_ptr<Uploader> uploader_; // last, so that its copies end before the memory goes
+};
+
+} // namespace lh

@@ -1,0 +1,212 @@
+#include "hybrid_cache.hpp"
+
+#include "llama-batch.h"
+#include "llama-cparams.h"
+#include "llama-model.h"
+#include "log.hpp"
+
+#include <algorithm>
+
+namespace lh {
+
+namespace {
+
+// Asks the device itself: a remote one, for instance, never takes experts for a large batch.
+bool offloads_large_batches(ggml_backend_t backend, const ggml_tensor * experts) {
+    const ggml_context_ptr ctx(ggml_init({ 4 * ggml_tensor_overhead(), nullptr, /* no_alloc */ true }));
+    ggml_tensor * op = ggml_mul_mat_id(ctx.get(), ggml_dup_tensor(ctx.get(), experts),
+                                       ggml_new_tensor_3d(ctx.get(), GGML_TYPE_F32, experts->ne[0], 1, OFFLOAD_BATCH),
+                                       ggml_new_tensor_2d(ctx.get(), GGML_TYPE_I32, 1, OFFLOAD_BATCH));
+    return ggml_backend_offload_op(backend, op);
+}
+
+} // namespace
+
+HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const HybridOptions & options) :
+    dry_run_(model.no_alloc()),
+    layout_(plan_layout(model, std::move(gpus), cparams.moe_cache_size)),
+    policy_(int(layout_.layers.size()), layout_.n_expert, layout_.pools, options.upload_bytes_per_token),
+    stores_(layout_.gpus.size()) {
+    for (int index = 0; index < int(layout_.layers.size()); ++index) {
+        layers_.push_back(std::make_unique<Layer>());
+        layers_.back()->cache = this;
+        layers_.back()->index = index;
+        if (layout_.layers[index].pool >= 0) {
+            const bool offloads = cparams.op_offload &&
+                offloads_large_batches(layout_.gpus[layout_.gpu_of_layer(index)].backend, layout_.layers[index].parts[0]);
+            attach_layer(index, offloads ? OFFLOAD_BATCH - 1 : int(cparams.n_ubatch));
+        }
+    }
+    if (dry_run_) {
+        return;
+    }
+    for (const Pool & pool : layout_.pools) {
+        LLAMA_LOG_INFO("hybrid cache: %d slots of %.2f MiB for %zu layers on %s (%.1f%% of their experts)\n", pool.n_slots,
+                       double(pool.expert_bytes) / (1 << 20), pool.layers.size(), ggml_backend_name(layers_[pool.layers[0]]->store->backend()),
+                       100.0 * pool.n_slots / double(pool.layers.size() * layout_.n_expert));
+    }
+    if (!options.profile_path.empty()) {
+        profile_ = std::make_unique<ProfileKeeper>(options.profile_path, ProfileShape{ n_layers(), layout_.n_expert });
+        if (auto scores = profile_->load()) {
+            swap_now(policy_.start_from(std::move(*scores)));
+        }
+    }
+}
+
+void HybridCache::attach_layer(int index, int max_tokens) {
+    const int gpu = layout_.gpu_of_layer(index);
+    if (!stores_[gpu]) {
+        stores_[gpu] = std::make_unique<DeviceStore>(layout_, gpu, max_tokens, dry_run_);
+    }
+    Layer & layer = *layers_[index];
+    layer.store = stores_[gpu].get();
+    layer.max_tokens = max_tokens;
+    for (const ggml_tensor * part : layout_.layers[index].parts) {
+        layer_of_[part] = &layer;
+    }
+    for (const ggml_tensor * tensor : layout_.layers[index].small) {
+        layer_of_[tensor] = &layer;
+        if (tensor->type == GGML_TYPE_F32) {
+            std::vector<float> & values = layer.small[tensor];
+            if (!dry_run_) {
+                values.resize(ggml_nelements(tensor));
+                ggml_backend_tensor_get(tensor, values.data(), 0, ggml_nbytes(tensor));
+            }
+        }
+    }
+}
+
+// Uploads started at the last batch are waited for and mapped here, however early they ended,
+// so that what is resident depends on the batches alone.
+void HybridCache::begin_ubatch(const llama_ubatch & ubatch, uint32_t n_outputs) {
+    map_arrivals();
+    unmap_and_queue(policy_.begin_batch(int(ubatch.n_tokens), int(n_outputs)));
+    flush(/* in_background */ true);
+    for (const auto & layer : layers_) {
+        layer->routed.clear();
+    }
+}
+
+void HybridCache::end_ubatch() {
+    for (const auto & layer : layers_) {
+        if (!layer->routed.empty()) {
+            policy_.count(layer->index, layer->routed.data(), layer->n_used, int(layer->routed.size()) / layer->n_used);
+        }
+    }
+    swap_now(policy_.end_batch());
+    if (profile_) {
+        profile_->update(policy_.scores());
+    }
+}
+
+void HybridCache::map_arrivals() {
+    for (const auto & store : stores_) {
+        if (store) {
+            store->wait_for_uploads();
+        }
+    }
+    for (const Swap & swap : policy_.commit()) {
+        layers_[swap.in.layer]->store->map(swap.in, swap.slot);
+    }
+}
+
+void HybridCache::unmap_and_queue(const std::vector<Swap> & swaps) {
+    for (const Swap & swap : swaps) {
+        DeviceStore & store = *layers_[swap.in.layer]->store;
+        if (swap.out.layer >= 0) {
+            store.map(swap.out, NO_SLOT);
+        }
+        store.queue_upload(swap.in, swap.slot);
+        uploaded_bytes_ += layout_.pools[layout_.layers[swap.in.layer].pool].expert_bytes;
+    }
+}
+
+void HybridCache::flush(bool in_background) {
+    for (const auto & store : stores_) {
+        if (store) {
+            store->flush(in_background);
+        }
+    }
+}
+
+void HybridCache::swap_now(const std::vector<Swap> & swaps) {
+    if (swaps.empty()) {
+        return;
+    }
+    unmap_and_queue(swaps);
+    flush(/* in_background */ false);
+    map_arrivals();
+    flush(/* in_background */ false);
+}
+
+void HybridCache::Layer::note_routing(const ggml_tensor * ids, const void * data) {
+    n_used = int(ids->ne[0]);
+    for (int64_t token = 0; token < ids->ne[1]; ++token) {
+        const int32_t * row = static_cast<const int32_t *>(data) + token * (ids->nb[1] / sizeof(int32_t));
+        routed.insert(routed.end(), row, row + n_used);
+    }
+}
+
+void HybridCache::compute_misses(ggml_tensor * out, int thread, int n_threads, void * user_data) {
+    Layer & layer = *static_cast<Layer *>(user_data);
+    const int32_t * slots = layer.cache->policy_.slots_of(layer.index);
+    layer.cache->miss_op_->run(layer.weights, slots, out, n_threads);
+    if (thread == 0) {
+        const size_t first = layer.routed.size();
+        layer.note_routing(out->src[MissOp::IDS], out->src[MissOp::IDS]->data);
+        for (size_t i = first; i < layer.routed.size(); ++i) {
+            ++(slots[layer.routed[i]] == NO_SLOT ? layer.counts.misses : layer.counts.hits);
+        }
+    }
+}
+
+void HybridCache::count_offloaded(const ggml_tensor * w, const ggml_tensor * ids, const int32_t * data) {
+    if (const auto found = layer_of_.find(w); found != layer_of_.end() && found->second->routed.empty()) {
+        found->second->note_routing(ids, data);
+    }
+}
+
+int64_t HybridCache::copy_experts(ggml_backend_t backend, const ggml_tensor * w, ggml_tensor * dst, int64_t expert, int64_t) {
+    const auto found = layer_of_.find(w);
+    if (found == layer_of_.end() || found->second->store->backend() != backend) {
+        return 0;
+    }
+    const int slot = policy_.slots_of(found->second->index)[expert];
+    if (slot == NO_SLOT) {
+        return 0;
+    }
+    found->second->store->copy_resident(w, slot, dst, expert);
+    return 1;
+}
+
+std::map<ggml_backend_buffer_type_t, size_t> HybridCache::memory_breakdown() const {
+    std::map<ggml_backend_buffer_type_t, size_t> total;
+    for (const auto & store : stores_) {
+        if (store) {
+            store->add_memory(total);
+        }
+    }
+    return total;
+}
+
+llama_moe_cache::totals HybridCache::get_totals() const {
+    totals sum = { 0, 0, size_t(uploaded_bytes_), 0, 0 };
+    for (const auto & layer : layers_) {
+        sum.hits += layer->counts.hits;
+        sum.misses += layer->counts.misses;
+    }
+    for (const Pool & pool : layout_.pools) {
+        sum.slots += pool.n_slots;
+    }
+    for (const auto & [buft, bytes] : memory_breakdown()) {
+        sum.device_bytes += bytes;
+    }
+    return sum;
+}
+
+int HybridCache::n_resident(int layer) const {
+    const int32_t * slots = policy_.slots_of(layer);
+    return layout_.n_expert - int(std::count(slots, slots + layout_.n_expert, NO_SLOT));
+}
+
+} // namespace lh

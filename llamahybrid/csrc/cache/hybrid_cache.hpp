@@ -1,0 +1,86 @@
+// The hybrid expert cache: the device computes the experts it holds while the CPU computes the rest.
+// hybrid_cache.cpp has what happens at each batch, and layer_graph.cpp what a layer's graph looks like.
+#pragma once
+
+#include "cpu/miss_op.hpp"
+#include "device_store.hpp"
+#include "llama-moe-cache.h"
+#include "profile_keeper.hpp"
+
+#include <set>
+
+struct llama_cparams;
+
+namespace lh {
+
+// From here on, llama.cpp sends a layer's experts to the device instead.
+constexpr int OFFLOAD_BATCH = 32;
+
+struct HybridOptions {
+    double upload_bytes_per_token = 0;
+    std::string profile_path;
+};
+
+struct LayerCounts {
+    uint64_t hits = 0;
+    uint64_t misses = 0;
+};
+
+class HybridCache : public llama_moe_cache {
+public:
+    HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const HybridOptions & options);
+
+    ggml_tensor * get_experts(const ggml_tensor * w) const override;
+    ggml_tensor * on_device(ggml_tensor * tensor) const override;
+    llama_moe_cache_lookup build_lookup(const llm_graph_context & g, const llama_moe_cache_layer & layer, ggml_tensor * ids) const override;
+    ggml_tensor * add_misses(const llm_graph_context & g, const llama_moe_cache_layer & layer, ggml_tensor * ids, ggml_tensor * hits) const override;
+    void order_graph(ggml_cgraph * graph) const override;
+
+    bool uses_batch_threads(uint32_t n_tokens) const override { return n_tokens >= OFFLOAD_BATCH; }
+    void begin_ubatch(const llama_ubatch & ubatch, uint32_t n_outputs) override;
+    void count_offloaded(const ggml_tensor * w, const ggml_tensor * ids, const int32_t * data) override;
+    bool copy(ggml_backend_t, const ggml_tensor *, ggml_tensor *, ggml_cgraph *) override { return false; }
+    int64_t copy_experts(ggml_backend_t backend, const ggml_tensor * w, ggml_tensor * dst, int64_t expert, int64_t last) override;
+    void end_ubatch() override;
+
+    std::map<ggml_backend_buffer_type_t, size_t> memory_breakdown() const override;
+    totals get_totals() const override;
+    int n_layers() const { return int(layers_.size()); }
+    LayerCounts counts(int layer) const { return layers_[layer]->counts; }
+    int n_resident(int layer) const;
+
+private:
+    struct Layer {
+        HybridCache * cache;
+        int index;
+        DeviceStore * store = nullptr; // null where not cached
+        int max_tokens = 0;
+        ExpertWeights weights;
+        std::unordered_map<const ggml_tensor *, std::vector<float>> small; // host copies of biases and scales
+        std::vector<int32_t> routed; // this batch's experts, [n_tokens][n_used]
+        int n_used = 0;
+        LayerCounts counts;
+        std::set<std::string> reported_obstacles;
+
+        void note_routing(const ggml_tensor * ids, const void * data);
+    };
+
+    static void compute_misses(ggml_tensor * out, int thread, int n_threads, void * layer);
+    void attach_layer(int index, int max_tokens);
+    void map_arrivals();
+    void unmap_and_queue(const std::vector<Swap> & swaps);
+    void flush(bool in_background);
+    void swap_now(const std::vector<Swap> & swaps);
+
+    bool dry_run_;
+    Layout layout_;
+    Policy policy_;
+    std::vector<std::unique_ptr<DeviceStore>> stores_; // by GPU; null where it caches nothing
+    std::vector<std::unique_ptr<Layer>> layers_;
+    std::unordered_map<const ggml_tensor *, Layer *> layer_of_;
+    std::unique_ptr<MissOp> miss_op_ = std::make_unique<MissOp>();
+    std::unique_ptr<ProfileKeeper> profile_;
+    uint64_t uploaded_bytes_ = 0;
+};
+
+} // namespace lh

@@ -1,0 +1,191 @@
+// A cached layer's graph has three splits:
+//   device: ... attention, router        then the input, ids and weights start for the host
+//   device: slot lookup, hits, shared expert
+//   CPU:    misses                       queued for the device, whose next split adds them
+// The hits are llama.cpp's own nodes in their own order, so that backends fuse them as usual.
+#include "hybrid_cache.hpp"
+
+#include "llama-adapter.h"
+#include "llama-graph.h"
+#include "llama-model.h"
+#include "log.hpp"
+#include "tensor_marks.hpp"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace lh {
+
+namespace {
+
+bool has_swiglu_clamp(const ggml_tensor * node, const ggml_tensor * layer_input) {
+    for (; node && node != layer_input; node = node->src[node->op == GGML_OP_MUL_MAT_ID ? 1 : 0]) {
+        if (node->op == GGML_OP_GLU) {
+            return ggml_get_glu_op(node) == GGML_GLU_OP_SWIGLU_CLAMP;
+        }
+    }
+    return false;
+}
+
+// Mirrors the switch in llm_graph_context::build_moe_ffn. Which of the two clamps an architecture
+// uses is read from the device's nodes, when there are some yet.
+std::optional<Activation> activation_of(const llm_graph_context & g, const llama_moe_cache_layer & layer, const ggml_tensor * hits) {
+    switch (llm_ffn_op_type(layer.type_op)) {
+        case LLM_FFN_SILU:
+            if (const float limit = g.hparams.swiglu_clamp_exp[layer.il]; layer.gate_exps && limit > 1e-6f) {
+                return Activation{ has_swiglu_clamp(hits, layer.input) ? Activation::SILU_OF_CLAMPED : Activation::CLAMPED_SILU, limit };
+            }
+            return Activation{ Activation::SILU };
+        case LLM_FFN_SWIGLU_OAI_MOE: return Activation{ Activation::SWIGLU_OAI, 7.0f };
+        case LLM_FFN_GELU:           return Activation{ Activation::GELU };
+        case LLM_FFN_RELU:           return Activation{ Activation::RELU };
+        case LLM_FFN_RELU_SQR:       return Activation{ Activation::SQUARED_RELU };
+        default:                     return std::nullopt;
+    }
+}
+
+std::vector<ggml_tensor *> matrices_of(const llama_moe_cache_layer & layer) {
+    std::vector<ggml_tensor *> matrices = { layer.gate_up_exps, layer.gate_exps, layer.up_exps, layer.down_exps };
+    matrices.erase(std::remove(matrices.begin(), matrices.end(), nullptr), matrices.end());
+    return matrices;
+}
+
+const char * obstacle_in_matrix(const llm_graph_context & g, const DeviceStore & store, ggml_tensor * w, ggml_tensor * ids, bool is_down) {
+    for (const auto & [adapter, scale] : *g.loras) {
+        if (adapter->get_weight(w)) {
+            return "a LoRA adapts its experts";
+        }
+    }
+    if (g.hdmd && g.hdmd->rot.count(w)) {
+        return "its experts are Hadamard-rotated";
+    }
+    ggml_tensor * input = ggml_new_tensor_3d(g.ctx0, GGML_TYPE_F32, w->ne[0], is_down ? ids->ne[0] : 1, ids->ne[1]);
+    if (!ggml_backend_supports_op(store.backend(), ggml_mul_mat_id(g.ctx0, store.stand_in(w), input, ids))) {
+        return "the device cannot multiply its experts' type";
+    }
+    return row_kernel(w->type).dot ? nullptr : "the CPU has no kernel for its experts' type";
+}
+
+// One gather: position k of every token reads column k of the layer's map. The map is broadcast
+// over the tokens by a zero stride, as devices have neither a repeat nor an add for I32.
+ggml_tensor * look_up_slots(ggml_context * ctx, ggml_tensor * map, int layer, ggml_tensor * ids) {
+    const int64_t n_used = ids->ne[0], n_tokens = ids->ne[1];
+    ggml_tensor * columns = ggml_view_3d(ctx, map, 1, map->ne[1], n_used, map->nb[1], map->nb[0], layer * map->nb[2]);
+    columns->ne[3] = n_tokens;
+    columns->nb[3] = 0;
+    return ggml_get_rows(ctx, columns, ggml_view_3d(ctx, ids, 1, n_used, n_tokens, ids->nb[0], ids->nb[1], 0));
+}
+
+bool is_miss_op(const ggml_tensor * node) {
+    return node->op == GGML_OP_CUSTOM && (node->flags & SENT_WITHOUT_WAITING);
+}
+
+} // namespace
+
+ggml_tensor * HybridCache::get_experts(const ggml_tensor * w) const {
+    const auto found = layer_of_.find(w);
+    return found == layer_of_.end() ? nullptr : found->second->store->stand_in(w);
+}
+
+ggml_tensor * HybridCache::on_device(ggml_tensor * tensor) const {
+    ggml_tensor * copy = get_experts(tensor);
+    return copy ? copy : tensor;
+}
+
+llama_moe_cache_lookup HybridCache::build_lookup(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const {
+    const auto found = layer_of_.find(from.down_exps);
+    if (found == layer_of_.end() || ids->ne[1] == 0 || ids->ne[1] > found->second->max_tokens || ids->ne[0] > layout_.n_used) {
+        return {};
+    }
+    Layer & layer = *found->second;
+    ggml_tensor * slots = look_up_slots(g.ctx0, layer.store->slot_map(), layer.index, ids);
+
+    const char * obstacle = from.post_exp_norm ? "each expert's output is normalised" :
+        !activation_of(g, from, nullptr) ? "the CPU's op lacks its activation function" :
+        !ggml_backend_supports_op(layer.store->backend(), slots) ? "the device cannot look up slots" : nullptr;
+    for (ggml_tensor * w : matrices_of(from)) {
+        if (!obstacle) {
+            obstacle = layer.store->stand_in(w) ? obstacle_in_matrix(g, *layer.store, w, ids, w == from.down_exps) : "it shares expert tensors with another layer";
+        }
+        if (const ggml_tensor * scale = g.model.get_w_scale(w); scale && !layer.small.count(scale)) {
+            obstacle = "its expert scales are not F32";
+        }
+    }
+    for (const ggml_tensor * bias : { from.gate_up_exps_b, from.gate_exps_b, from.up_exps_b }) {
+        if (bias && !layer.small.count(bias)) {
+            obstacle = "its expert biases are not F32";
+        }
+    }
+    if (obstacle) {
+        if (!dry_run_ && layer.reported_obstacles.insert(obstacle).second) {
+            warn("layer " + std::to_string(layer.index) + " runs its experts on the CPU: " + obstacle);
+        }
+        return {};
+    }
+
+    slots->flags |= STARTS_SPLIT;
+    ggml_backend_sched_set_tensor_backend(g.sched, slots, layer.store->backend());
+    g.cb(slots, "ffn_moe_slots", from.il);
+    ggml_build_forward_expand(g.gf, slots);
+    return { from.il, ggml_reshape_2d(g.ctx0, slots, ids->ne[0], ids->ne[1]), nullptr };
+}
+
+// The down bias is absent here: the device adds it for every selected expert, resident or not.
+ggml_tensor * HybridCache::add_misses(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids, ggml_tensor * hits) const {
+    Layer & layer = *layer_of_.at(from.down_exps);
+    const auto matrix = [&](const ggml_tensor * w, const ggml_tensor * bias, int64_t first_row) {
+        const auto values = [&](const ggml_tensor * t) { return t ? layer.small.at(t).data() : nullptr; };
+        return w ? ExpertMatrix{ w, first_row, values(bias), values(g.model.get_w_scale(w)) } : ExpertMatrix{};
+    };
+    const ggml_tensor * merged = from.gate_up_exps;
+    layer.weights = {
+        merged ? matrix(merged, from.gate_up_exps_b, 0) : matrix(from.gate_exps, from.gate_exps_b, 0),
+        merged ? matrix(merged, from.gate_up_exps_b, merged->ne[1] / 2) : matrix(from.up_exps, from.up_exps_b, 0),
+        matrix(from.down_exps, nullptr, 0),
+        *activation_of(g, from, hits),
+        from.weight_before_ffn,
+    };
+
+    ggml_tensor * misses = miss_op_->build(g.ctx0, layer.weights, from.input, ids, from.weights, compute_misses, &layer);
+    layer.store->place_misses(misses);
+    if (ids->ne[1] < OFFLOAD_BATCH) { // each layer's copy keeps its device memory, too much for a large batch
+        misses->flags |= SENT_WITHOUT_WAITING;
+    }
+    ggml_backend_sched_set_tensor_backend(g.sched, misses, g.backend_cpu);
+    g.cb(misses, "ffn_moe_misses", from.il);
+
+    ggml_tensor * sum = ggml_add(g.ctx0, hits, misses);
+    ggml_backend_sched_set_tensor_backend(g.sched, sum, layer.store->backend());
+    return sum;
+}
+
+// Models build their shared expert after the routed ones, which would leave it waiting for the CPU.
+// So the CPU's op, and what follows from it alone, moves down to where another branch joins it.
+void HybridCache::order_graph(ggml_cgraph * graph) const {
+    ggml_tensor ** nodes = ggml_graph_nodes(graph);
+    const int n_nodes = ggml_graph_n_nodes(graph);
+    for (int start = 0; start < n_nodes; ++start) {
+        if (!is_miss_op(nodes[start])) {
+            continue;
+        }
+        std::unordered_set<const ggml_tensor *> delayed = { nodes[start] }, passed;
+        const auto reads = [](const ggml_tensor * node, const auto & set) {
+            return std::any_of(std::begin(node->src), std::end(node->src), [&](const ggml_tensor * src) { return set.count(src) > 0; });
+        };
+        int end = start + 1;
+        for (; end < n_nodes; ++end) {
+            const ggml_tensor * node = nodes[end];
+            const bool follows = reads(node, delayed);
+            const bool writes_in_place = node->view_src && node->op != GGML_OP_VIEW && node->op != GGML_OP_RESHAPE;
+            const bool starts_next_layer = (node->flags & STARTS_SPLIT) || node->op == GGML_OP_MUL_MAT;
+            if (writes_in_place || (follows ? !passed.empty() || starts_next_layer : (node->flags & STARTS_SPLIT) != 0)) {
+                break;
+            }
+            (follows ? delayed : passed).insert(node);
+        }
+        std::stable_partition(nodes + start, nodes + end, [&](const ggml_tensor * node) { return passed.count(node) > 0; });
+        start = end - 1;
+    }
+}
+
+} // namespace lh

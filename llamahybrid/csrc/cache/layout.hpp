@@ -1,0 +1,40 @@
+// Works out which layers are cached, on which device, and how many slots the budget buys.
+#pragma once
+
+#include "ggml-backend.h"
+#include "policy.hpp"
+
+struct llama_model;
+
+namespace lh {
+
+struct Gpu {
+    ggml_backend_t backend;
+    ggml_backend_buffer_type_t buft;
+};
+
+struct LayerLayout {
+    int pool = -1;                    // -1 where not cached
+    std::vector<ggml_tensor *> parts; // the expert matrices, in host memory
+    std::vector<ggml_tensor *> small; // their biases and scales, wherever they are
+};
+
+struct Layout {
+    int n_expert = 0;
+    int n_used = 0;
+    std::vector<Gpu> gpus;
+    std::vector<Pool> pools;
+    std::vector<int> gpu_of_pool;
+    std::vector<LayerLayout> layers;
+
+    // After a pool's slots come one zero slot for each position, as an id may not repeat within
+    // a token, and one more, because CUDA's quantised matmul reads past the last expert.
+    int n_addressable_slots(int pool) const { return pools[pool].n_slots + n_used; }
+    int n_allocated_slots(int pool) const { return n_addressable_slots(pool) + 1; }
+    int gpu_of_layer(int layer) const { return gpu_of_pool[layers[layer].pool]; }
+};
+
+// Throws, saying why, when the cache cannot work. A dry run may get a layout without pools.
+Layout plan_layout(const llama_model & model, std::vector<Gpu> gpus, size_t budget);
+
+} // namespace lh

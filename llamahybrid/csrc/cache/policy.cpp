@@ -1,0 +1,162 @@
+#include "policy.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <utility>
+
+namespace lh {
+
+namespace {
+
+constexpr float DECAY = 0.99f;
+constexpr float FORGOTTEN = 1e-6f; // flushed to zero long before it is a slow subnormal
+
+// Decoding and verification want logits for every token; a prompt wants them for its last.
+bool is_prompt(int n_tokens, int n_outputs) {
+    return n_tokens >= 32 || n_outputs == 0 || n_tokens - n_outputs >= 4;
+}
+
+} // namespace
+
+Policy::Policy(int n_layer, int n_expert, std::vector<Pool> pools, double bytes_per_token, PolicyTuning tuning) :
+    n_expert_(n_expert),
+    pools_(std::move(pools)),
+    bytes_per_token_(bytes_per_token),
+    tuning_(tuning),
+    pool_of_(n_layer, -1),
+    scores_(size_t(n_layer) * n_expert),
+    slot_of_(scores_.size(), NO_SLOT),
+    counted_(n_layer) {
+    for (size_t pool = 0; pool < pools_.size(); ++pool) {
+        tenants_.emplace_back(pools_[pool].n_slots, -1);
+        for (int layer : pools_[pool].layers) {
+            pool_of_[layer] = int(pool);
+        }
+    }
+}
+
+std::vector<Swap> Policy::start_from(std::vector<float> scores) {
+    scores_ = std::move(scores);
+    return swap_in_best(0);
+}
+
+std::vector<Swap> Policy::begin_batch(int n_tokens, int n_outputs) {
+    n_tokens_ = n_tokens;
+    in_prompt_ = in_prompt_ || is_prompt(n_tokens, n_outputs);
+    ends_prompt_ = in_prompt_ && n_outputs > 0;
+    std::fill(counted_.begin(), counted_.end(), false);
+    // A prompt will change the scores so much that swapping before it is wasted.
+    std::vector<int> missed = std::exchange(missed_, {});
+    return in_prompt_ ? std::vector<Swap>() : swap_in(std::move(missed), credit_, tuning_.margin);
+}
+
+void Policy::count(int layer, const int32_t * ids, int n_used, int n_tokens) {
+    const float per_token = in_prompt_ ? tuning_.prompt_decay : DECAY;
+    decay(layer, std::pow(per_token, float(n_tokens)));
+    // Scaled so that an expert used by every token tends to 100 at either rate of decay.
+    float gain = (1 - per_token) / (1 - DECAY);
+    for (int token = n_tokens - 1; token >= 0 && gain > FORGOTTEN; --token, gain *= per_token) {
+        for (int k = 0; k < n_used; ++k) {
+            const size_t at = index({ layer, ids[token * n_used + k] });
+            scores_[at] += gain;
+            if (slot_of_[at] == NO_SLOT && !in_prompt_) {
+                missed_.push_back(int(at));
+            }
+        }
+    }
+    counted_[layer] = true;
+}
+
+std::vector<Swap> Policy::end_batch() {
+    if (in_prompt_) {
+        in_prompt_ = !ends_prompt_;
+        const bool primes = ends_prompt_ && tuning_.prime && bytes_per_token_ > 0;
+        return primes ? swap_in_best(tuning_.margin) : std::vector<Swap>();
+    }
+    size_t largest = 0;
+    for (const Pool & pool : pools_) {
+        largest = std::max(largest, pool.expert_bytes);
+        for (int layer : pool.layers) {
+            if (!counted_[layer]) { // it bypasses the cache, so its slots should go to others
+                decay(layer, DECAY);
+            }
+        }
+    }
+    // Credit is saved up only as far as an expert larger than the budget needs it.
+    const double earned = bytes_per_token_ * n_tokens_;
+    credit_ = std::min(credit_ + earned, std::max(earned, double(largest)));
+    return {};
+}
+
+std::vector<Swap> Policy::commit() {
+    for (const Swap & swap : uploading_) {
+        slot_of_[index(swap.in)] = swap.slot;
+    }
+    return std::exchange(uploading_, {});
+}
+
+void Policy::decay(int layer, float factor) {
+    float * row = &scores_[index({ layer, 0 })];
+    for (int expert = 0; expert < n_expert_; ++expert) {
+        const float score = row[expert] * factor;
+        row[expert] = score < FORGOTTEN ? 0.0f : score;
+    }
+}
+
+std::vector<Swap> Policy::swap_in_best(float margin) {
+    std::vector<int> candidates;
+    for (int at = 0; at < int(scores_.size()); ++at) {
+        if (scores_[at] > 0 && slot_of_[at] == NO_SLOT && pool_of_[at / n_expert_] >= 0) {
+            candidates.push_back(at);
+        }
+    }
+    double unlimited = std::numeric_limits<double>::infinity();
+    return swap_in(std::move(candidates), unlimited, margin);
+}
+
+std::vector<Swap> Policy::swap_in(std::vector<int> candidates, double & credit, float margin) {
+    // Ties break by index, so that residency repeats from run to run.
+    std::sort(candidates.begin(), candidates.end(),
+              [&](int a, int b) { return scores_[a] != scores_[b] ? scores_[a] > scores_[b] : a < b; });
+    candidates.erase(std::unique(candidates.begin(), candidates.end()), candidates.end());
+
+    using Victim = std::pair<float, int>; // score and slot
+    constexpr float FREE = -std::numeric_limits<float>::infinity();
+    std::vector<std::vector<Victim>> coldest(pools_.size());
+    for (size_t pool = 0; pool < pools_.size() && !candidates.empty(); ++pool) {
+        for (int slot = 0; slot < pools_[pool].n_slots; ++slot) {
+            const int tenant = tenants_[pool][slot];
+            const float score = tenant < 0 ? FREE : scores_[tenant];
+            if (score + margin < scores_[candidates.front()]) {
+                coldest[pool].emplace_back(score, slot);
+            }
+        }
+        std::make_heap(coldest[pool].begin(), coldest[pool].end(), std::greater<>());
+    }
+
+    std::vector<Swap> swaps;
+    for (int at : candidates) {
+        const int pool = pool_of_[at / n_expert_];
+        std::vector<Victim> & heap = coldest[pool];
+        const bool affordable = double(pools_[pool].expert_bytes) <= credit;
+        if (slot_of_[at] != NO_SLOT || !affordable || heap.empty() || scores_[at] <= heap.front().first + margin) {
+            continue;
+        }
+        const int slot = heap.front().second;
+        std::pop_heap(heap.begin(), heap.end(), std::greater<>());
+        heap.pop_back();
+
+        const int evicted = std::exchange(tenants_[pool][slot], at);
+        if (evicted >= 0) {
+            slot_of_[evicted] = NO_SLOT;
+        }
+        swaps.push_back({ expert_at(at), evicted >= 0 ? expert_at(evicted) : ExpertId{}, slot });
+        credit -= double(pools_[pool].expert_bytes);
+    }
+    uploading_.insert(uploading_.end(), swaps.begin(), swaps.end());
+    return swaps;
+}
+
+} // namespace lh

@@ -1,0 +1,78 @@
+// Decides which experts live in the cache. Bookkeeping only: no device, no clock, no threads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace lh {
+
+constexpr int32_t NO_SLOT = -1;
+
+// Slots shared by the layers whose experts have one layout on one device.
+struct Pool {
+    std::vector<int> layers;
+    int n_slots = 0;
+    size_t expert_bytes = 0;
+};
+
+struct PolicyTuning {
+    float margin = 2.0f;        // by which a newcomer must outscore the expert it evicts
+    float prompt_decay = 0.99f; // per prompt token; generated tokens use the profile format's 0.99
+    bool prime = true;
+};
+
+struct ExpertId {
+    int layer = -1;
+    int expert = -1;
+};
+
+struct Swap {
+    ExpertId in;
+    ExpertId out; // layer -1 for a slot that was free
+    int slot;
+};
+
+// A step is: commit(), begin_batch(), count() for each layer, end_batch().
+// Both begin_batch() and end_batch() unmap experts and return those to upload in their place,
+// which stay invisible until the next commit().
+class Policy {
+public:
+    Policy(int n_layer, int n_expert, std::vector<Pool> pools, double bytes_per_token, PolicyTuning tuning = {});
+
+    std::vector<Swap> start_from(std::vector<float> scores);
+    std::vector<Swap> begin_batch(int n_tokens, int n_outputs);
+    void count(int layer, const int32_t * ids, int n_used, int n_tokens);
+    std::vector<Swap> end_batch();
+    std::vector<Swap> commit();
+
+    // The slot of each expert of the layer, or NO_SLOT.
+    const int32_t * slots_of(int layer) const { return &slot_of_[index({ layer, 0 })]; }
+    const std::vector<float> & scores() const { return scores_; }
+
+private:
+    size_t index(ExpertId id) const { return size_t(id.layer) * n_expert_ + id.expert; }
+    ExpertId expert_at(int index) const { return { index / n_expert_, index % n_expert_ }; }
+    void decay(int layer, float factor);
+    std::vector<Swap> swap_in(std::vector<int> candidates, double & credit, float margin);
+    std::vector<Swap> swap_in_best(float margin);
+
+    int n_expert_;
+    std::vector<Pool> pools_;
+    double bytes_per_token_;
+    PolicyTuning tuning_;
+
+    std::vector<int> pool_of_; // by layer; -1 where not cached
+    std::vector<float> scores_;
+    std::vector<int32_t> slot_of_;
+    std::vector<std::vector<int>> tenants_; // by pool and slot: an expert's index, or -1
+    std::vector<Swap> uploading_;
+    std::vector<int> missed_;
+    std::vector<bool> counted_; // by layer, in this batch
+    double credit_ = 0;         // bytes that may be uploaded
+    int n_tokens_ = 0;
+    bool in_prompt_ = false;
+    bool ends_prompt_ = false;
+};
+
+} // namespace lh

@@ -1,0 +1,115 @@
+#include "host_cpu.hpp"
+
+#include "cpu/cpu_backend.hpp"
+#include "emulator.hpp"
+#include "ggml-backend-impl.h"
+
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <stdexcept>
+#include <thread>
+
+namespace lh::emulator {
+
+namespace {
+
+// ggml offers no callback around a backend's work, so its entry points are wrapped.
+struct Originals {
+    decltype(ggml_backend_device_i::init_backend) init_backend;
+    decltype(ggml_backend_reg_i::get_proc_address) get_proc_address;
+    ggml_backend_set_n_threads_t set_n_threads;
+    decltype(ggml_backend_i::graph_compute) graph_compute;
+};
+
+Originals originals;
+std::atomic<Emulator *> watcher;
+thread_local int n_threads_set = 1; // llama.cpp sets it before every graph
+
+ggml_backend_dev_t cpu_device() {
+    ggml_backend_dev_t device = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+    if (!device) {
+        throw std::runtime_error("the CPU backend must be loaded first");
+    }
+    return device;
+}
+
+ggml_status watched_graph_compute(ggml_backend_t backend, ggml_cgraph * graph) {
+    ggml_status status = GGML_STATUS_FAILED;
+    watcher.load()->run_on_cpu(graph, n_threads_set, [&] { status = originals.graph_compute(backend, graph); });
+    return status;
+}
+
+ggml_backend_t watched_init_backend(ggml_backend_dev_t device, const char * params) {
+    ggml_backend_t backend = originals.init_backend(device, params);
+    if (backend) {
+        backend->iface.graph_compute = watched_graph_compute;
+    }
+    return backend;
+}
+
+void watched_set_n_threads(ggml_backend_t backend, int n_threads) {
+    n_threads_set = n_threads;
+    originals.set_n_threads(backend, n_threads);
+}
+
+void * watched_get_proc_address(ggml_backend_reg_t reg, const char * name) {
+    return std::strcmp(name, "ggml_backend_set_n_threads") == 0 ? reinterpret_cast<void *>(watched_set_n_threads) : originals.get_proc_address(reg, name);
+}
+
+void wrap_cpu_device() {
+    static std::once_flag once;
+    std::call_once(once, [device = cpu_device()] {
+        const ggml_backend_ptr sample(ggml_backend_dev_init(device, nullptr));
+        originals = { device->iface.init_backend, device->reg->iface.get_proc_address,
+                      reinterpret_cast<ggml_backend_set_n_threads_t>(ggml_backend_reg_get_proc_address(device->reg, "ggml_backend_set_n_threads")),
+                      sample->iface.graph_compute };
+    });
+}
+
+double measure_core_gbps() {
+    constexpr int WIDTH = 2048, N_CALLS = 2000, N_TRIES = 60;
+    wrap_cpu_device();
+    const auto traits = LH_CPU_FUNCTION(ggml_get_type_traits_cpu);
+    const ggml_type_traits_cpu * q4 = traits(GGML_TYPE_Q4_K);
+    std::vector<float> values(WIDTH), row(WIDTH), input(WIDTH);
+    for (int i = 0; i < WIDTH; ++i) {
+        values[i] = float(i % 37) - 18;
+    }
+    q4->from_float(values.data(), row.data(), WIDTH);
+    traits(q4->vec_dot_type)->from_float(values.data(), input.data(), WIDTH);
+
+    std::chrono::duration<double> best{ 1e9 };
+    for (int attempt = 0; attempt < N_TRIES; ++attempt) {
+        const auto began = std::chrono::steady_clock::now();
+        for (int call = 0; call < N_CALLS; ++call) {
+            q4->vec_dot(WIDTH, values.data(), 0, row.data(), 0, input.data(), 0, 1);
+        }
+        best = std::min<std::chrono::duration<double>>(best, std::chrono::steady_clock::now() - began);
+    }
+    return double(N_CALLS * ggml_row_size(GGML_TYPE_Q4_K, WIDTH)) / best.count() / GIGA;
+}
+
+} // namespace
+
+double host_core_gbps() {
+    static const double gbps = measure_core_gbps();
+    return gbps;
+}
+
+void watch_cpu_backends(Emulator & emulator) {
+    wrap_cpu_device();
+    watcher = &emulator;
+    cpu_device()->iface.init_backend = watched_init_backend;
+    cpu_device()->reg->iface.get_proc_address = watched_get_proc_address;
+}
+
+ggml_backend_t unwatched_cpu_backend() {
+    constexpr unsigned MAX_THREADS = 8;
+    wrap_cpu_device();
+    ggml_backend_t backend = originals.init_backend(cpu_device(), nullptr);
+    originals.set_n_threads(backend, int(std::clamp(std::thread::hardware_concurrency(), 1u, MAX_THREADS)));
+    return backend;
+}
+
+} // namespace lh::emulator

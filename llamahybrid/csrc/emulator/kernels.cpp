@@ -1,0 +1,178 @@
+#include "kernels.hpp"
+
+#include "ggml-backend.h"
+#include "tensor_marks.hpp"
+
+#include <algorithm>
+#include <set>
+
+namespace lh::emulator {
+
+namespace {
+
+constexpr int64_t OFFLOAD_BATCH = 32;
+constexpr int64_t ROW_PADDING = 512;
+
+bool launches_kernel(const ggml_tensor * node) {
+    const bool view = node->op == GGML_OP_NONE || node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE ||
+                      node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
+    return !view && !ggml_is_empty(node) && (node->flags & GGML_TENSOR_FLAG_COMPUTE);
+}
+
+int32_t id_at(const ggml_tensor * ids, int64_t position, int64_t token) {
+    return *reinterpret_cast<const int32_t *>(static_cast<const char *>(ids->data) + position * ids->nb[0] + token * ids->nb[1]);
+}
+
+void check_ids(const ggml_tensor * op) {
+    const ggml_tensor * experts = op->src[0], * ids = op->src[2];
+    for (int64_t token = 0; token < ids->ne[1]; ++token) {
+        for (int64_t position = 0; position < ids->ne[0]; ++position) {
+            const int32_t id = id_at(ids, position, token);
+            if (id < 0 || id >= experts->ne[2]) {
+                GGML_ABORT("emulated device: %s selects expert %d, which is out of range", op->name, id);
+            }
+            for (int64_t earlier = 0; earlier < position; ++earlier) {
+                if (id_at(ids, earlier, token) == id) {
+                    GGML_ABORT("emulated device: %s selects expert %d twice for one token", op->name, id);
+                }
+            }
+        }
+    }
+}
+
+// Past a whole tensor lies its padding; past a view there must be more of the tensor.
+void check_room_to_overread(const ggml_tensor * op) {
+    const ggml_tensor * experts = op->src[0];
+    if (op->op == GGML_OP_MUL_MAT_ID && ggml_is_quantized(experts->type) && experts->view_src &&
+        experts->ne[2] < experts->view_src->ne[2] && experts->view_offs + ggml_nbytes(experts) >= ggml_nbytes(experts->view_src)) {
+        GGML_ABORT("emulated device: %s would read past the end of %s", op->name, experts->view_src->name);
+    }
+}
+
+size_t dense_bytes(const ggml_tensor * tensor) {
+    return std::min(ggml_nbytes(tensor), ggml_row_size(tensor->type, tensor->ne[0]) * size_t(ggml_nrows(tensor)));
+}
+
+double bytes_moved(const ggml_tensor * op) {
+    switch (op->op) {
+        case GGML_OP_GET_ROWS:   return 2.0 * double(dense_bytes(op));
+        case GGML_OP_SET_ROWS:   return 2.0 * double(dense_bytes(op->src[0]));
+        case GGML_OP_ADD_ID:     return 3.0 * double(dense_bytes(op));
+        case GGML_OP_CPY:        return double(dense_bytes(op->src[0]) + dense_bytes(op));
+        case GGML_OP_MUL_MAT_ID: return double(weight_bytes(op) + dense_bytes(op->src[1]) + dense_bytes(op));
+        default:                 break;
+    }
+    size_t bytes = dense_bytes(op);
+    for (const ggml_tensor * src : op->src) {
+        bytes += src ? dense_bytes(src) : 0;
+    }
+    return double(bytes);
+}
+
+double flops(const ggml_tensor * op) {
+    if (op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID) {
+        return 2.0 * double(op->src[0]->ne[0]) * double(ggml_nelements(op));
+    }
+    if (op->op == GGML_OP_FLASH_ATTN_EXT) {
+        return 2.0 * double(op->src[1]->ne[1]) * double(ggml_nelements(op->src[0]) + ggml_nelements(op));
+    }
+    return double(ggml_nelements(op));
+}
+
+} // namespace
+
+bool supports_op(const ggml_tensor * op) {
+    switch (op->op) {
+        case GGML_OP_CUSTOM:
+        case GGML_OP_MAP_CUSTOM1:
+        case GGML_OP_MAP_CUSTOM2:
+        case GGML_OP_MAP_CUSTOM3:
+            return false;
+        case GGML_OP_ADD:
+        case GGML_OP_SUB:
+        case GGML_OP_MUL:
+        case GGML_OP_DIV:
+        case GGML_OP_REPEAT:
+            if (op->type == GGML_TYPE_I32 || ggml_is_quantized(op->type)) {
+                return false;
+            }
+            break;
+        default:
+            break;
+    }
+    return ggml_backend_dev_supports_op(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), op);
+}
+
+bool wants_offload(const ggml_tensor * op) {
+    switch (op->op) {
+        case GGML_OP_GET_ROWS:   return false;
+        case GGML_OP_MUL_MAT:    return op->ne[1] >= OFFLOAD_BATCH;
+        case GGML_OP_MUL_MAT_ID:
+        case GGML_OP_ROPE:       return op->ne[2] >= OFFLOAD_BATCH;
+        default:                 return ggml_nrows(op) >= OFFLOAD_BATCH;
+    }
+}
+
+size_t allocation_size(const ggml_tensor * tensor) {
+    const int64_t short_by = ggml_is_quantized(tensor->type) ? (ROW_PADDING - tensor->ne[0] % ROW_PADDING) % ROW_PADDING : 0;
+    return ggml_nbytes(tensor) + ggml_row_size(tensor->type, short_by);
+}
+
+size_t weight_bytes(const ggml_tensor * op) {
+    if (op->op == GGML_OP_MUL_MAT_ID) {
+        std::set<int32_t> used;
+        for (int64_t token = 0; token < op->src[2]->ne[1]; ++token) {
+            for (int64_t position = 0; position < op->src[2]->ne[0]; ++position) {
+                used.insert(id_at(op->src[2], position, token));
+            }
+        }
+        used.erase(-1);
+        return used.size() * op->src[0]->nb[2];
+    }
+    return op->op == GGML_OP_MUL_MAT ? dense_bytes(op->src[0]) : op->op == GGML_OP_CUSTOM ? reported_bytes_read(op) : 0;
+}
+
+Kernels::Kernels(ggml_cgraph * graph) {
+    const auto copy = [&](const ggml_tensor * tensor) {
+        signature_.insert(signature_.end(), std::begin(tensor->ne), std::end(tensor->ne));
+        signature_.push_back(int64_t(reinterpret_cast<intptr_t>(tensor->data)));
+        return &tensors_.emplace_back(*tensor);
+    };
+    for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
+        if (const ggml_tensor * node = ggml_graph_node(graph, i); launches_kernel(node)) {
+            if (!supports_op(node)) {
+                GGML_ABORT("emulated device: it was given %s (%s), which it does not support", node->name, ggml_op_name(node->op));
+            }
+            check_room_to_overread(node);
+            nodes_.push_back(copy(node));
+            signature_.push_back(node->op);
+            for (ggml_tensor *& src : nodes_.back()->src) {
+                src = src ? copy(src) : nullptr;
+            }
+        }
+    }
+    ctx_.reset(ggml_init({ ggml_graph_overhead_custom(nodes_.size() + 1, false), nullptr, /* no_alloc */ true }));
+    scratch_ = ggml_new_graph_custom(ctx_.get(), nodes_.size() + 1, false);
+}
+
+double Kernels::run(ggml_backend_t cpu, const Machine & machine) const {
+    const auto compute_gathered = [&] {
+        if (ggml_graph_n_nodes(scratch_) > 0 && ggml_backend_graph_compute(cpu, scratch_) != GGML_STATUS_SUCCESS) {
+            GGML_ABORT("emulated device: the host ran out of memory");
+        }
+        ggml_graph_clear(scratch_);
+    };
+    double seconds = 0;
+    for (ggml_tensor * node : nodes_) {
+        if (node->op == GGML_OP_MUL_MAT_ID) {
+            compute_gathered();
+            check_ids(node);
+        }
+        ggml_graph_add_node(scratch_, node);
+        seconds += machine.kernel_us * MICRO + std::max(bytes_moved(node) / (machine.vram_gbps * GIGA), flops(node) / (machine.tflops * 1e3 * GIGA));
+    }
+    compute_gathered();
+    return seconds;
+}
+
+} // namespace lh::emulator

@@ -1,0 +1,97 @@
+// llamahybrid's additions to llama.cpp's C API. Private to the package.
+// cffi reads the part between the two marker lines, so that part holds no preprocessor lines.
+#pragma once
+
+#include "llama.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// BEGIN CFFI
+struct llama_context;
+struct llama_model_params;
+
+// The log
+
+// Sends errors, or everything, to a ggml_log_callback. Null sends nothing.
+LLAMA_API void lh_route_log(void * callback, bool everything);
+
+// Keeps this thread's errors back until they are taken. Taken text is valid until the next take.
+LLAMA_API void lh_capture_errors(void);
+LLAMA_API const char * lh_take_errors(void);
+
+// The cache's warnings since the last call, from any thread, one to a line.
+LLAMA_API const char * lh_take_warnings(void);
+
+// Backends and devices
+
+LLAMA_API void lh_load_backends(const char * folder);
+
+// Registers the emulated device that LLAMAHYBRID_EMULATE now describes, if it is set, in place of
+// any earlier one. False, with the reason logged, if the description is wrong.
+LLAMA_API bool lh_load_emulated_device(const char * library_path);
+
+// Seconds: virtual if the emulated device is registered, else real.
+LLAMA_API double lh_now(void);
+
+// JSON; valid until the next call. Null without the emulated device.
+LLAMA_API const char * lh_take_timeline(void);
+
+struct lh_device {
+    void * handle;
+    const char * name;
+    const char * description;
+    size_t free_bytes;
+    size_t total_bytes;
+    bool integrated;
+};
+
+// Both fill `out` with up to `capacity` GPUs and return how many there are.
+// A server that cannot be reached has none.
+LLAMA_API size_t lh_local_gpus(struct lh_device * out, size_t capacity);
+LLAMA_API size_t lh_rpc_gpus(const char * endpoint, struct lh_device * out, size_t capacity);
+
+// Models and contexts
+
+// Keeps the tensors that match `pattern` in host memory. `storage` (4 pointers) and `pattern`
+// must last as long as `params`.
+LLAMA_API void lh_keep_in_host_memory(struct llama_model_params * params, const char * pattern, void ** storage);
+
+// Makes the MoE caches of the contexts that this thread creates from now on hybrid, or not.
+// It applies to dry runs too. `profile` may be null or empty.
+LLAMA_API void lh_use_options(bool hybrid, float upload_mib, const char * profile);
+
+// Without pools of its own, a context starts threads for every CPU split. Free them after it.
+LLAMA_API void * lh_attach_thread_pools(struct llama_context * ctx);
+LLAMA_API void lh_free_thread_pools(void * pools);
+
+// The cache
+
+struct lh_cache_totals {
+    uint64_t hits;
+    uint64_t misses;
+    uint64_t uploaded_bytes;
+    uint64_t slots;
+    uint64_t device_bytes;
+};
+
+struct lh_layer_totals {
+    uint64_t hits;
+    uint64_t misses;
+    uint64_t resident;
+};
+
+// All zero without a cache.
+LLAMA_API struct lh_cache_totals lh_get_cache_totals(struct llama_context * ctx);
+
+// False past the last layer, or if the cache is not hybrid.
+LLAMA_API bool lh_get_layer_totals(struct llama_context * ctx, int layer, struct lh_layer_totals * out);
+
+// Saves every open profile that has changed. Safe while other threads decode.
+LLAMA_API void lh_save_profiles(void);
+// END CFFI
+
+#ifdef __cplusplus
+}
+#endif
