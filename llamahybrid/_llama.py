@@ -49,6 +49,9 @@ class Llama(stock.Llama):  # type: ignore[misc]
         try:
             with _native.explaining(ValueError, RuntimeError):
                 super().__init__(os.fspath(model_path), **kwargs)
+                context = _native.as_pointer("struct llama_context", self.ctx)
+                if self.lora_path and not _native.lib.lh_reserve(context):
+                    raise RuntimeError("cannot make room for the LoRA")
         except BaseException:
             self.close()
             raise

@@ -149,7 +149,7 @@ def add_byte_vocabulary(writer: gguf.GGUFWriter, n_vocab: int) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list(tokens)
-    kinds = {token: gguf.TokenType.CONTROL for token in SPECIAL_TOKENS}
+    kinds = dict.fromkeys(SPECIAL_TOKENS, gguf.TokenType.CONTROL)
     writer.add_token_types([kinds.get(token, gguf.TokenType.NORMAL) for token in tokens])
     writer.add_token_merges(["a b"])
     writer.add_bos_token_id(tokens.index("<|endoftext|>"))
@@ -205,7 +205,9 @@ def write_model(
         add_vocabulary(writer, shape.n_vocab)
         for name, dimensions, kind in tensors:
             size = gguf.quant_shape_to_byte_shape(dimensions, kind or Type.F32)
-            writer.add_tensor_info(name, size, np.dtype(np.uint8), math.prod(size), kind or Type.F32)
+            writer.add_tensor_info(
+                name, size, np.dtype(np.uint8), math.prod(size), kind or Type.F32
+            )
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()

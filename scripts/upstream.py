@@ -197,7 +197,7 @@ def install_python_layer(destination: Path) -> None:
     """Copies the ctypes layer with its imports and library names made private."""
     private = "llamahybrid._llama_cpp"
     rewrites = [
-        (r"^(\s*)import llama_cpp$", r"\1from llamahybrid import _llama_cpp as llama_cpp"),
+        (r"^(\s*)import llama_cpp(\.llama)?$", rf"\1import {private} as llama_cpp"),
         (r"^(\s*)import llama_cpp\.([\w.]+) as ", rf"\1import {private}.\2 as "),
         (r"^(\s*)from llama_cpp\b", rf"\1from {private}"),
         (r"lib\{lib_base_name\}", "libllamahybrid-{lib_base_name}"),

@@ -60,15 +60,16 @@ def explaining(*kinds: type[Exception]) -> Iterator[None]:
     """Adds the reason that llama.cpp logged to an exception of these kinds."""
     lib.lh_capture_errors()
     try:
-        yield
+        try:
+            yield
+        finally:
+            logged = lib.lh_take_errors()
     except kinds as error:
-        lines = text(lib.lh_take_errors()).splitlines()
+        lines = text(logged).splitlines()
         reasons = dict.fromkeys(re.sub(r"^[a-z_]+: +", "", line) for line in lines if line.strip())
         if not reasons:
             raise
         raise type(error)(f"{error}: {'; '.join(reasons)}") from None
-    finally:
-        lib.lh_take_errors()
 
 
 def issue_warnings() -> None:

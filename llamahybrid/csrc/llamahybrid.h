@@ -62,6 +62,9 @@ LLAMA_API void lh_keep_in_host_memory(struct llama_model_params * params, const 
 // It applies to dry runs too. `profile` may be null or empty.
 LLAMA_API void lh_use_options(bool hybrid, float upload_mib, const char * profile);
 
+// Builds the graphs now, not at the first batch, so that what an adapter changes is known at load.
+LLAMA_API bool lh_reserve(struct llama_context * ctx);
+
 // Without pools of its own, a context starts threads for every CPU split. Free them after it.
 LLAMA_API void * lh_attach_thread_pools(struct llama_context * ctx);
 LLAMA_API void lh_free_thread_pools(void * pools);

@@ -11,7 +11,7 @@ namespace lh {
 enum TensorMark : int32_t {
     // The scheduler starts a split here, so it can copy earlier results to the host first.
     STARTS_SPLIT = 1 << 24,
-    // A CPU result that stays untouched until its reader has run: it is queued on the reader's stream.
+    // Host data that stays untouched until its reader has run: it is queued on the reader's stream.
     SENT_WITHOUT_WAITING = 1 << 25,
 };
 

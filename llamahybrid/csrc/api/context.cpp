@@ -2,6 +2,7 @@
 #include "cpu/cpu_backend.hpp"
 #include "llama-context.h"
 #include "llamahybrid.h"
+#include "log.hpp"
 
 namespace {
 
@@ -22,6 +23,10 @@ void lh_keep_in_host_memory(llama_model_params * params, const char * pattern, v
     overrides[0] = { pattern, ggml_backend_cpu_buffer_type() };
     overrides[1] = { nullptr, nullptr };
     params->tensor_buft_overrides = overrides;
+}
+
+bool lh_reserve(llama_context * ctx) {
+    return lh::logging_failure([&] { ctx->sched_reserve(); });
 }
 
 void * lh_attach_thread_pools(llama_context * ctx) {

@@ -6,8 +6,8 @@
 #include <atomic>
 #include <cstring>
 #include <mutex>
-#include <optional>
 #include <utility>
+#include <vector>
 
 namespace {
 
@@ -15,7 +15,7 @@ constexpr size_t MAX_KEPT = 64 * 1024;
 
 std::atomic<ggml_log_callback> sink;
 std::atomic<bool> verbose;
-thread_local std::optional<std::string> captured;
+thread_local std::vector<std::string> captured; // captures nest
 thread_local std::string handed_out;
 
 struct Warnings {
@@ -36,10 +36,10 @@ void sort_line(ggml_log_level level, const char * text, void *) {
         warnings().text += warnings().text.size() < MAX_KEPT ? text : "";
         return;
     }
-    if (error && captured && captured->size() < MAX_KEPT) {
-        *captured += text;
+    if (error && !captured.empty() && captured.back().size() < MAX_KEPT) {
+        captured.back() += text;
     }
-    if (const ggml_log_callback forward = sink; forward && (verbose || (error && !captured))) {
+    if (const ggml_log_callback forward = sink; forward && (verbose || (error && captured.empty()))) {
         forward(level, text, nullptr);
     }
 }
@@ -54,11 +54,12 @@ void lh_route_log(void * callback, bool everything) {
 }
 
 void lh_capture_errors(void) {
-    captured.emplace();
+    captured.emplace_back();
 }
 
 const char * lh_take_errors(void) {
-    handed_out = std::exchange(captured, std::nullopt).value_or("");
+    handed_out = std::move(captured.back());
+    captured.pop_back();
     return handed_out.c_str();
 }
 

@@ -53,6 +53,12 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
     }
 }
 
+HybridCache::~HybridCache() {
+    if (const totals sum = HybridCache::get_totals(); sum.hits + sum.misses > 0) {
+        LLAMA_LOG_INFO("hybrid cache: %zu hits, %zu misses, %zu MiB uploaded\n", sum.hits, sum.misses, sum.uploaded_bytes >> 20);
+    }
+}
+
 void HybridCache::attach_layer(int index, int max_tokens) {
     const int gpu = layout_.gpu_of_layer(index);
     if (!stores_[gpu]) {

@@ -29,6 +29,7 @@ struct LayerCounts {
 class HybridCache : public llama_moe_cache {
 public:
     HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const HybridOptions & options);
+    ~HybridCache() override;
 
     ggml_tensor * get_experts(const ggml_tensor * w) const override;
     ggml_tensor * on_device(ggml_tensor * tensor) const override;

@@ -80,6 +80,24 @@ bool is_miss_op(const ggml_tensor * node) {
     return node->op == GGML_OP_CUSTOM && (node->flags & SENT_WITHOUT_WAITING);
 }
 
+// Each of the graph's inputs would otherwise drain the stream. One that is read only before the last
+// of the CPU's ops has arrived when that op starts, long before the next batch overwrites it.
+void send_inputs_without_waiting(ggml_tensor ** nodes, int n_nodes) {
+    int last_wait = n_nodes - 1;
+    while (last_wait >= 0 && !is_miss_op(nodes[last_wait])) {
+        --last_wait;
+    }
+    for (int i = 0; i < n_nodes && last_wait >= 0; ++i) {
+        for (ggml_tensor * src : nodes[i]->src) {
+            ggml_tensor * base = src && src->view_src ? src->view_src : src;
+            if (base && (base->flags & GGML_TENSOR_FLAG_INPUT)) {
+                ggml_set_output(base); // so that its memory is not reused
+                src->flags = i < last_wait ? src->flags | SENT_WITHOUT_WAITING : src->flags & ~SENT_WITHOUT_WAITING;
+            }
+        }
+    }
+}
+
 } // namespace
 
 ggml_tensor * HybridCache::get_experts(const ggml_tensor * w) const {
@@ -186,6 +204,7 @@ void HybridCache::order_graph(ggml_cgraph * graph) const {
         std::stable_partition(nodes + start, nodes + end, [&](const ggml_tensor * node) { return passed.count(node) > 0; });
         start = end - 1;
     }
+    send_inputs_without_waiting(nodes, n_nodes);
 }
 
 } // namespace lh

@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from hypothesis import settings
+from support import ROOT, fixtures
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def plain_environment(monkeypatch):
+    for name in [name for name in os.environ if name.startswith("LLAMAHYBRID_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def emulate(monkeypatch):
+    """emulate(order="mixed") makes the models loaded from then on use the emulated device."""
+
+    def choose(machine="rtx4060-laptop", **keys):
+        spec = ",".join([machine, *(f"{key}={value}" for key, value in keys.items())])
+        monkeypatch.setenv("LLAMAHYBRID_EMULATE", spec)
+
+    return choose
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("gpt-oss") is the path of a small model with random weights."""
+    folder = tmp_path_factory.mktemp("models")
+    return lambda name: fixtures.write(name, folder)
+
+
+def public_model(name):
+    command = [sys.executable, ROOT / "scripts/public_models.py", name]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
+@pytest.fixture(scope="session")
+def granite():
+    return public_model("granite")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return public_model("smollm2")

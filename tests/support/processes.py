@@ -1,0 +1,64 @@
+"""Servers on loopback, started for one test."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+from llamahybrid._native import LIBRARY_FOLDER
+
+LLAMAHYBRID = [sys.executable, "-m", "llamahybrid"]
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(command, is_ready, **options):
+    with subprocess.Popen([*map(str, command)], stdout=subprocess.DEVNULL, **options) as process:
+        try:
+            deadline = time.monotonic() + 120
+            while True:
+                assert process.poll() is None, "the server has stopped"
+                assert time.monotonic() < deadline, "the server does not answer"
+                with contextlib.suppress(OSError):
+                    is_ready()
+                    break
+                time.sleep(0.05)
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextlib.contextmanager
+def rpc_server():
+    port = free_port()
+    command = [LIBRARY_FOLDER / "ggml-rpc-server", "-H", "127.0.0.1", "-p", port, "-t", 1]
+    connect = lambda: socket.create_connection(("127.0.0.1", port)).close()  # noqa: E731
+    with running(command, connect, stderr=subprocess.DEVNULL):
+        yield f"127.0.0.1:{port}"
+
+
+@contextlib.contextmanager
+def http_server(command, health="health", **options):
+    port = free_port()
+    url = f"http://127.0.0.1:{port}"
+    command = [*command, "--host", "127.0.0.1", "--port", port]
+    with running(command, lambda: DIRECT.open(f"{url}/{health}").close(), **options):
+        yield url
+
+
+def run_python(code, *arguments, **options):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def run_command(*arguments, **options):
+    command = [*LLAMAHYBRID, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)

@@ -1,0 +1,53 @@
+"""The hybrid cache on a real GPU backend. Mesa's lavapipe runs it without a GPU."""
+
+import json
+import os
+
+import pytest
+from support import ROOT
+from support.processes import run_python
+
+pytestmark = pytest.mark.extended
+
+GENERATE = """
+import itertools, json, sys
+from llamahybrid import Llama
+llm = Llama(sys.argv[1], verbose=False, **json.loads(sys.argv[2]))
+prompt = llm.tokenize(sys.argv[3].encode())
+tokens = list(itertools.islice(llm.generate(prompt, temp=0), int(sys.argv[4])))
+stats = llm.cache_stats()
+print(json.dumps([tokens, llm.detokenize(tokens).decode(errors="replace"), stats.hits, stats.misses]))
+"""
+VULKAN = {
+    "GGML_BACKEND_PATH": str(ROOT / "build/vulkan/bin/libggml-vulkan.so"),
+    "GGML_VK_VISIBLE_DEVICES": "0",
+    "GGML_VK_DISABLE_F16": "1",
+}
+
+
+def generate(model, prompt, count, environment, **arguments):
+    result = run_python(
+        GENERATE, model, json.dumps(arguments), prompt, count, env=os.environ | environment
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("op_offload", [True, False])
+@pytest.mark.parametrize("model", ["qwen35moe", "qwen3moe", "gpt-oss"])
+def test_fixtures_give_the_tokens_of_the_cpu(model, op_offload, tiny):
+    prompt = "A prompt that is long enough to be sent to the device whole."
+    expected = generate(tiny(model), prompt, 24, {})[0]
+    tokens, _, hits, misses = generate(
+        tiny(model), prompt, 24, VULKAN, moe_cache_mib=0.7, op_offload=op_offload
+    )
+    assert tokens == expected
+    assert hits > 0 and misses > 0
+
+
+def test_granite_answers(granite):
+    _, text, hits, misses = generate(
+        granite, "The capital of France is", 4, VULKAN, moe_cache_mib=200
+    )
+    assert "Paris" in text
+    assert hits > 0 and misses > 0
