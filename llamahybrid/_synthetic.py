@@ -161,10 +161,13 @@ def add_byte_vocabulary(writer: gguf.GGUFWriter, n_vocab: int) -> None:
 def random_values(name: str, dimensions: Dimensions, rng: np.random.Generator) -> Floats:
     values = rng.standard_normal(dimensions, dtype=np.float32)
     if name.endswith(("norm.weight", ".scale")):
-        return 1 + values / 8
-    if name.endswith("ssm_a"):
-        return -np.abs(values) / 4
-    return values if name == "token_embd.weight" else values / math.sqrt(dimensions[-1])
+        values /= 8
+        values += 1
+    elif name.endswith("ssm_a"):
+        values[:] = -np.abs(values) / 4
+    elif name != "token_embd.weight":
+        values /= math.sqrt(dimensions[-1])
+    return values
 
 
 def quantise(values: Floats, kind: Type) -> npt.NDArray[np.uint8]:

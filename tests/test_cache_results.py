@@ -10,7 +10,7 @@ from support.probe import EXACT, Probe, random_tokens, relative_error
 
 from llamahybrid._synthetic import Shape, write_model
 
-# A run of one token sends all its counts to a few experts, so the batch after it has uploads in flight.
+# A run of one token sends all its counts to a few experts: the next batch has uploads in flight.
 BATCHES = [batch for size in range(1, 32) for batch in ([size] * 31, random_tokens(size, size))]
 ORDERS = ["uploads-first", "compute-first", "mixed"]
 

@@ -1,5 +1,7 @@
 """What runs when, read from the emulated device's timeline and from the graph."""
 
+import itertools
+
 import pytest
 from support import fixtures
 from support.probe import Probe, random_tokens
@@ -44,7 +46,7 @@ def test_the_cpu_starts_its_misses_while_the_device_runs_its_hits(steps):
 def test_a_layer_blocks_once(steps):
     for step in steps:
         misses = lane(step, "cpu", "ffn_moe_misses")
-        for before, after in zip(misses, misses[1:], strict=False):
+        for before, after in itertools.pairwise(misses):
             waits = [
                 w
                 for w in lane(step, "wait")

@@ -112,7 +112,8 @@ def test_a_failed_save_warns(tiny, emulate, tmp_path):
 
 GENERATE = """
 import sys, llamahybrid
-llm = llamahybrid.Llama(sys.argv[1], moe_cache_mib=0.7, moe_cache_profile=sys.argv[2], verbose=False)
+model, profile = sys.argv[1:3]
+llm = llamahybrid.Llama(model, moe_cache_mib=0.7, moe_cache_profile=profile, verbose=False)
 llm.eval([1])
 print(flush=True)
 while sys.argv[3] == "forever":

@@ -16,7 +16,8 @@ llm = Llama(sys.argv[1], verbose=False, **json.loads(sys.argv[2]))
 prompt = llm.tokenize(sys.argv[3].encode())
 tokens = list(itertools.islice(llm.generate(prompt, temp=0), int(sys.argv[4])))
 stats = llm.cache_stats()
-print(json.dumps([tokens, llm.detokenize(tokens).decode(errors="replace"), stats.hits, stats.misses]))
+text = llm.detokenize(tokens).decode(errors="replace")
+print(json.dumps([tokens, text, stats.hits, stats.misses]))
 """
 VULKAN = {
     "GGML_BACKEND_PATH": str(ROOT / "build/vulkan/bin/libggml-vulkan.so"),

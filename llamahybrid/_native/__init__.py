@@ -34,7 +34,7 @@ def _declarations() -> str:
     return header.split("// BEGIN CFFI")[1].split("// END CFFI")[0].replace("LLAMA_API ", "")
 
 
-ffi = cffi.FFI()
+ffi: Any = cffi.FFI()
 ffi.cdef(_declarations())
 lib: Any = ffi.dlopen(llama._lib._name)
 
