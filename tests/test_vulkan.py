@@ -24,6 +24,8 @@ VULKAN = {
     "GGML_VK_VISIBLE_DEVICES": "0",
     "GGML_VK_DISABLE_F16": "1",
 }
+for driver in ROOT.glob("build/vulkan-sdk/share/vulkan/icd.d/lvp*.json"):
+    VULKAN["VK_DRIVER_FILES"] = str(driver)
 
 
 def generate(model, prompt, count, environment, **arguments):
