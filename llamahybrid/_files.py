@@ -1,7 +1,8 @@
-"""Writing files so that a reader, or a crash, never meets half of one."""
+"""Reading text as users have it, and writing so that a crash never leaves half a file."""
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import os
 import secrets
@@ -10,6 +11,24 @@ from collections.abc import Iterator
 from pathlib import Path
 
 StrPath = str | os.PathLike[str]
+
+
+def read_text(path: StrPath) -> str:
+    """UTF-8, or UTF-16 or 32 with a byte order mark; with any kind of line ending."""
+    with Path(path).open("rb") as file:
+        start = file.read(4)
+    encoding = "utf-8-sig"
+    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        encoding = "utf-32"
+    elif start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        encoding = "utf-16"
+    try:
+        text = Path(path).read_text(encoding=encoding)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+    if "\0" in text:
+        raise ValueError(f"{path} is not text: it holds NUL bytes")
+    return text
 
 
 @contextlib.contextmanager

@@ -13,6 +13,7 @@ from llamahybrid import __version__
 COMMANDS = {
     "chat": "talk to a model in the terminal",
     "serve": "run llama.cpp's OpenAI-compatible server, with the hybrid cache",
+    "bench": "compare the ways to place a model's experts",
 }
 USER_ERRORS = (ValueError, RuntimeError, OSError, ImportError)
 

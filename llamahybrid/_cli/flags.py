@@ -10,6 +10,12 @@ from llamahybrid._cli import COMMANDS
 ALL_LAYERS = 1 << 16
 
 
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
 def new_parser(command: str, example: str) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(
         prog=f"llamahybrid {command}",
@@ -23,7 +29,7 @@ def new_parser(command: str, example: str) -> argparse.ArgumentParser:
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("-m", "--model", required=True, metavar="GGUF")
-    add("-t", "--threads", type=int, metavar="N", help="default: the physical cores")
+    add("-t", "--threads", type=positive, metavar="N", help="default: the physical cores")
     add("-fa", "--flash-attn", choices=["on", "off"], default="on")
     add("--no-mmap", action="store_true", help="read the weights into memory, pinned if it can be")
     add("--rpc", metavar="HOST:PORT,...", help="use the devices of these ggml RPC servers")

@@ -34,6 +34,10 @@ def emulation() -> str:
     return os.environ.get(EMULATE, "")
 
 
+def kind_of_figures() -> str:
+    return "modelled" if emulation() else "measured"
+
+
 def emulator_library() -> Path:
     return next(LIBRARY_FOLDER.glob("*llamahybrid-emulated.*"))
 

@@ -10,6 +10,7 @@ extern "C" {
 
 // BEGIN CFFI
 struct llama_context;
+struct llama_context_params;
 struct llama_model_params;
 
 // The log
@@ -93,6 +94,54 @@ LLAMA_API bool lh_get_layer_totals(struct llama_context * ctx, int layer, struct
 
 // Saves every open profile that has changed. Safe while other threads decode.
 LLAMA_API void lh_save_profiles(void);
+
+// Routing
+
+struct lh_routing {
+    int n_layer;
+    int n_tokens;
+    int n_used;
+    int32_t * ids;     // [n_layer][n_tokens][n_used]
+    int32_t * n_noted; // by layer; for recording only
+};
+
+// A context made with these parameters adds its choices of experts to `record`, while there is room.
+LLAMA_API void lh_record_routing(struct llama_context_params * params, struct lh_routing * record);
+
+struct lh_replay_settings {
+    int n_expert;
+    int n_slots;
+    double uploads_per_token;
+    bool plain;
+};
+
+// Runs the cache's policy from `scores`, which it updates. Fills `hits` by token and returns the
+// number of uploads. A negative batch size is a part of a prompt that goes on.
+LLAMA_API uint64_t lh_replay(const struct lh_routing * record, const struct lh_replay_settings * settings,
+                             const int32_t * batch_sizes, float * scores, int32_t * hits);
+
+// Measuring. All by lh_now(); false, with the reason logged, on failure.
+
+struct lh_cpu_rates {
+    double read_gbps;
+    double fused_gbps;
+    double stock_gbps;
+};
+
+struct lh_gpu_rates {
+    double link_gbps;
+    double pageable_gbps;
+    double vram_gbps;
+    double tflops;
+    double kernel_us;
+    double round_trip_us;
+};
+
+LLAMA_API bool lh_measure_cpu(int n_threads, int n_tokens, int n_missed, struct lh_cpu_rates * rounds, int n_rounds);
+LLAMA_API bool lh_measure_gpu(void * device, struct lh_gpu_rates * out);
+
+// The time that this thread has spent in the CPU's splits, counted from the first call for a context.
+LLAMA_API double lh_cpu_seconds(struct llama_context * ctx);
 // END CFFI
 
 #ifdef __cplusplus

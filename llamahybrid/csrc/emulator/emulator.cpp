@@ -21,7 +21,7 @@ constexpr double BOOKINGS_KEPT = 0.005;
 class Emulator::Call {
 public:
     explicit Call(Emulator & emulator, double price_us = 0) : clock(emulator.thread_clock()), emulator_(emulator) {
-        clock.enter_emulator(emulator.host_speed_);
+        clock.enter_emulator(emulator.host_speed());
         lock = std::unique_lock(emulator.mutex_);
         if (!clock.is_helper) {
             // A helper that may run goes first, so that its copies are booked before others meet them.
@@ -51,8 +51,7 @@ private:
 
 Emulator::Emulator(Machine description) :
     machine(std::move(description)),
-    host_speed_(host_core_gbps() / machine.core_gbps),
-    cpu_(unwatched_cpu_backend()),
+    cpu_(unwatched_cpu_backend(n_host_threads())),
     cards_(size_t(machine.devices)),
     random_(uint32_t(machine.seed)),
     timeline_(machine.timeline > 0) {}
@@ -157,11 +156,11 @@ double Emulator::perform(Card & card, const Copy & copy, double ready, bool page
 }
 
 // A call that finds nothing to wait for returns as quickly as any other.
-void Emulator::block(const char * on_what, double until) {
+void Emulator::block(const char * on_what, double until, bool sleeps) {
     ThreadClock & clock = thread_clock();
     const double start = clock.now;
     if (until > start) {
-        clock.now = until + machine.wait_us * MICRO;
+        clock.now = until + (sleeps ? machine.wait_us * MICRO : 0);
     }
     timeline_.add(clock.is_helper ? "wait-background" : "wait", on_what, start, clock.now);
 }
@@ -181,7 +180,7 @@ void Emulator::copy_async(Stream & stream, Copy copy) {
     });
     if (blocks) {
         run_until(stream, nullptr);
-        block("pageable copy", stream.time);
+        block("pageable copy", stream.time, /* sleeps */ false); // the thread is busy staging
     }
 }
 
@@ -249,6 +248,7 @@ void Emulator::run_on_cpu(ggml_cgraph * graph, int n_threads, const std::functio
     const auto began = std::chrono::steady_clock::now();
     compute();
     const std::chrono::duration<double> measured = std::chrono::steady_clock::now() - began;
+    yardstick_.refresh_if_due();
     call.lock.lock();
 
     size_t bytes = 0;
@@ -256,7 +256,7 @@ void Emulator::run_on_cpu(ggml_cgraph * graph, int n_threads, const std::functio
         bytes += weight_bytes(ggml_graph_node(graph, i));
     }
     const double start = call.clock.now;
-    double duration = measured.count() * host_speed_ * n_threads / machine.cpu_threads;
+    double duration = measured.count() * host_speed() * n_threads / machine.cpu_threads;
     for (int round = 0; round < 8; ++round) { // a longer op meets more of the copies' traffic
         double traffic = double(bytes);
         for (const Card & card : cards_) {

@@ -4,6 +4,7 @@
 #include "clock.hpp"
 #include "hooks.hpp"
 #include "kernels.hpp"
+#include "yardstick.hpp"
 
 #include <condition_variable>
 #include <functional>
@@ -90,16 +91,17 @@ private:
     };
 
     ThreadClock & thread_clock();
+    double host_speed() const { return yardstick_.gbps() / machine.core_gbps; }
     bool uploads_go_first();
     bool is_pinned(const void * memory) const;
     void run_until(Stream & stream, const Mark * mark);
     void run_everything();
     double perform(Card & card, const Copy & copy, double ready, bool pageable, bool by_helper);
-    void block(const char * on_what, double until);
+    void block(const char * on_what, double until, bool sleeps = true);
 
     std::mutex mutex_;
     std::condition_variable channels_changed_;
-    double host_speed_; // this machine's core, relative to the modelled one
+    Yardstick & yardstick_ = Yardstick::shared();
     ggml_backend_ptr cpu_;
     std::vector<Card> cards_;
     std::list<Stream> streams_;

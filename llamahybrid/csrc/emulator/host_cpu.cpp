@@ -1,11 +1,10 @@
 #include "host_cpu.hpp"
 
-#include "cpu/cpu_backend.hpp"
 #include "emulator.hpp"
 #include "ggml-backend-impl.h"
 
+#include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <cstring>
 #include <stdexcept>
 #include <thread>
@@ -67,34 +66,11 @@ void wrap_cpu_device() {
     });
 }
 
-double measure_core_gbps() {
-    constexpr int WIDTH = 2048, N_CALLS = 2000, N_TRIES = 60;
-    wrap_cpu_device();
-    const auto traits = LH_CPU_FUNCTION(ggml_get_type_traits_cpu);
-    const ggml_type_traits_cpu * q4 = traits(GGML_TYPE_Q4_K);
-    std::vector<float> values(WIDTH), row(WIDTH), input(WIDTH);
-    for (int i = 0; i < WIDTH; ++i) {
-        values[i] = float(i % 37) - 18;
-    }
-    q4->from_float(values.data(), row.data(), WIDTH);
-    traits(q4->vec_dot_type)->from_float(values.data(), input.data(), WIDTH);
-
-    std::chrono::duration<double> best{ 1e9 };
-    for (int attempt = 0; attempt < N_TRIES; ++attempt) {
-        const auto began = std::chrono::steady_clock::now();
-        for (int call = 0; call < N_CALLS; ++call) {
-            q4->vec_dot(WIDTH, values.data(), 0, row.data(), 0, input.data(), 0, 1);
-        }
-        best = std::min<std::chrono::duration<double>>(best, std::chrono::steady_clock::now() - began);
-    }
-    return double(N_CALLS * ggml_row_size(GGML_TYPE_Q4_K, WIDTH)) / best.count() / GIGA;
-}
-
 } // namespace
 
-double host_core_gbps() {
-    static const double gbps = measure_core_gbps();
-    return gbps;
+int n_host_threads() {
+    constexpr unsigned MOST = 8;
+    return int(std::clamp(std::thread::hardware_concurrency(), 1u, MOST));
 }
 
 void watch_cpu_backends(Emulator & emulator) {
@@ -104,11 +80,10 @@ void watch_cpu_backends(Emulator & emulator) {
     cpu_device()->reg->iface.get_proc_address = watched_get_proc_address;
 }
 
-ggml_backend_t unwatched_cpu_backend() {
-    constexpr unsigned MAX_THREADS = 8;
+ggml_backend_t unwatched_cpu_backend(int n_threads) {
     wrap_cpu_device();
     ggml_backend_t backend = originals.init_backend(cpu_device(), nullptr);
-    originals.set_n_threads(backend, int(std::clamp(std::thread::hardware_concurrency(), 1u, MAX_THREADS)));
+    originals.set_n_threads(backend, n_threads);
     return backend;
 }
 

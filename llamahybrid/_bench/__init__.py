@@ -1,0 +1,1 @@
+"""Compares the placements of a model's experts; see docs/performance.md."""

@@ -1,0 +1,138 @@
+"""Times each placement, at its best settings, on the same tokens."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pydoc_data.topics import topics
+from typing import Any
+
+from llamahybrid._bench import qwen_shape
+from llamahybrid._gguf import ModelFacts, read_facts
+from llamahybrid._llama import Llama
+from llamahybrid._native import as_pointer, devices, lib, llama
+
+Settings = dict[str, Any]
+PLACEMENTS = ("layer-split", "upload-cache", "cpu-share", "hybrid")
+CPU_SHARES = (0.25, 0.5, 0.75, 0.9, 1.0)
+UPLOAD_MIBS = (1, 4, 16, 64)
+SETTLING_TOKENS = 32  # untimed, after the prompt: llama.cpp's own cache starts to fill only then
+TUNING_PROMPT, TUNING_REPLY = 64, 64
+
+
+@dataclass(frozen=True)
+class Run:
+    prompt_tps: float
+    decode_tps: float
+    hit_rate: float  # the share of the experts used that were on the GPU already
+    cpu_ms: float  # this and the next are per decoded token
+    uploaded_mib: float
+
+
+@dataclass(frozen=True)
+class Row:
+    placement: str
+    settings: Settings
+    runs: list[Run] = field(default_factory=list)
+
+    def median(self, figure: str) -> float:
+        return float(statistics.median(getattr(run, figure) for run in self.runs))
+
+
+def sample_tokens(llm: Llama, count: int, text: str | None = None) -> list[int]:
+    """Of `text`; by default, of the English prose in Python's own help."""
+    if llm.metadata.get(qwen_shape.MARK) and text is None:
+        tokens = list(range(qwen_shape.FIRST_WORD, llm.n_vocab()))
+    else:
+        prose = " ".join((topics["execmodel"] + topics["types"]).split()) if text is None else text
+        tokens = llm.tokenize(prose[: 16 * count].encode())
+    if len(tokens) < count:
+        raise ValueError(f"the benchmark needs {count} tokens of text, and has {len(tokens)}")
+    return tokens[:count]
+
+
+class Bench:
+    def __init__(self, model: Settings, expert_mib: float, text: str | None = None) -> None:
+        """`model` holds the arguments of `Llama` that all the placements share."""
+        self.model, self.expert_mib, self.text = model, expert_mib, text
+        self.facts: ModelFacts = read_facts(model["model_path"])
+        if not any(self.facts.expert_bytes):
+            raise ValueError(f"{model['model_path']} is a dense model: it has no experts to place")
+
+    def candidates(self, placement: str) -> list[Settings]:
+        cache = {"n_cpu_moe": self.facts.n_layer, "moe_cache_mib": self.expert_mib}
+        hybrid = cache | {"moe_cache_hybrid": True, "moe_cache_profile": False}
+        return {
+            "layer-split": [{"n_cpu_moe": self.facts.host_layers_for(self.expert_mib * 2**20)}],
+            "upload-cache": [cache | {"moe_cache_hybrid": False}],
+            "cpu-share": [cache | {"moe_cache_cpu_share": share} for share in CPU_SHARES],
+            "hybrid": [hybrid | {"moe_cache_upload_mib": mib} for mib in UPLOAD_MIBS],
+        }[placement]
+
+    def run(self, settings: Settings, n_prompt: int, n_reply: int) -> Run:
+        """From a cold cache. The prompt's time runs to its logits, so it includes priming."""
+        n_tokens = n_prompt + SETTLING_TOKENS + n_reply
+        arguments = self.model | settings | {"n_gpu_layers": -1, "n_ctx": n_tokens}
+        with contextlib.closing(Llama(**arguments)) as llm:
+            tokens = sample_tokens(llm, n_tokens, self.text)
+            context = as_pointer("struct llama_context", llm.ctx)
+
+            def seconds_for(batches: Sequence[list[int]]) -> float:
+                start = devices.now()
+                for batch in batches:
+                    llm.eval(batch)
+                    llama.llama_synchronize(llm.ctx)
+                return devices.now() - start
+
+            prompt_seconds = seconds_for([tokens[:n_prompt]])
+            if not n_reply:
+                return Run(n_prompt / prompt_seconds, 0, 0, 0, 0)
+            seconds_for([[token] for token in tokens[n_prompt:-n_reply]])
+            before, cpu_before = llm.cache_stats(), lib.lh_cpu_seconds(context)
+            reply_seconds = seconds_for([[token] for token in tokens[-n_reply:]])
+            after, cpu_after = llm.cache_stats(), lib.lh_cpu_seconds(context)
+
+        layers = self.facts.expert_bytes
+        n_uses = n_reply * self.facts.number("expert_used_count") * sum(map(bool, layers))
+        on_gpu = sum(layers[settings["n_cpu_moe"] :]) / sum(layers)
+        return Run(
+            prompt_tps=n_prompt / prompt_seconds,
+            decode_tps=n_reply / reply_seconds,
+            hit_rate=on_gpu + (after.hits - before.hits) / n_uses,
+            cpu_ms=1000 * (cpu_after - cpu_before) / n_reply,
+            uploaded_mib=(after.uploaded_bytes - before.uploaded_bytes) / n_reply / 2**20,
+        )
+
+    def best_for_decoding(self, placement: str) -> Settings:
+        best, *others = self.candidates(placement)
+        speed = lambda settings: self.run(settings, TUNING_PROMPT, TUNING_REPLY).decode_tps  # noqa: E731
+        return max([best, *others], key=speed) if others else best
+
+    def best_for_prompts(self, settings: Settings, n_prompt: int) -> Settings:
+        """A prompt's experts either travel to the GPU or stay with the CPU."""
+        n_tried = min(n_prompt, 2 * self.model.get("n_ubatch", 512))
+        choices = [settings | {"op_offload": offload} for offload in (True, False)]
+        return max(choices, key=lambda choice: self.run(choice, n_tried, 0).prompt_tps)
+
+    def compare(
+        self,
+        placements: Sequence[str],
+        *,
+        n_prompt: int,
+        n_reply: int,
+        n_rounds: int,
+        announce: Callable[[str], object] = lambda _: None,
+    ) -> list[Row]:
+        announce("warming up")  # the first run reads the model from disk
+        self.run(self.candidates("layer-split")[0] | {"n_cpu_moe": self.facts.n_layer}, TUNING_PROMPT, 0)
+        rows = []
+        for placement in placements:
+            announce(f"tuning {placement}")
+            rows.append(Row(placement, self.best_for_prompts(self.best_for_decoding(placement), n_prompt)))
+        for number in range(n_rounds):
+            for row in rows:
+                announce(f"round {number + 1} of {n_rounds}: {row.placement}")
+                row.runs.append(self.run(row.settings, n_prompt, n_reply))
+        return rows

@@ -1,0 +1,51 @@
+"""How fast this machine is. With the emulated device, how fast the modelled one is."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from llamahybrid._native import as_pointer, devices, explaining, ffi, lib
+
+Rates = TypeVar("Rates", "CpuRates", "GpuRates")
+
+
+@dataclass(frozen=True)
+class CpuRates:
+    """GB/s over experts that are in no cache."""
+
+    read_gbps: float
+    fused_gbps: float  # the hybrid cache's op
+    stock_gbps: float  # llama.cpp's chain of ops
+
+
+@dataclass(frozen=True)
+class GpuRates:
+    link_gbps: float
+    pageable_gbps: float
+    vram_gbps: float
+    tflops: float
+    kernel_us: float
+    round_trip_us: float
+
+
+def _from_struct(kind: type[Rates], measured: Any) -> Rates:
+    return kind(*(getattr(measured, field.name) for field in dataclasses.fields(kind)))
+
+
+def measure_cpu(n_threads: int, *, n_tokens: int = 1, n_missed: int = 2, n_rounds: int = 3) -> list[CpuRates]:
+    devices.follow_environment()
+    rounds = ffi.new("struct lh_cpu_rates[]", n_rounds)
+    with explaining(RuntimeError):
+        if not lib.lh_measure_cpu(n_threads, n_tokens, n_missed, rounds, n_rounds):
+            raise RuntimeError("cannot measure the CPU")
+    return [_from_struct(CpuRates, measured) for measured in rounds]
+
+
+def measure_gpu(gpu: devices.Gpu) -> GpuRates:
+    measured = ffi.new("struct lh_gpu_rates *")
+    with explaining(RuntimeError):
+        if not lib.lh_measure_gpu(as_pointer("void", gpu.handle), measured):
+            raise RuntimeError(f"cannot measure {gpu.name}")
+    return _from_struct(GpuRates, measured)

@@ -1,0 +1,63 @@
+"""Which experts each token chose, and what the engine's cache policy makes of such a record."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from llamahybrid._native import ffi, lib
+
+Ids = npt.NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Routing:
+    ids: Ids  # [n_layer, n_tokens, n_used]; -1 where a layer did not route a token
+    n_expert: int
+
+    @property
+    def routed_layers(self) -> npt.NDArray[np.bool_]:
+        return np.asarray((self.ids >= 0).any(axis=(1, 2)))
+
+    def as_struct(self) -> Any:
+        """Points into `ids`."""
+        return ffi.new("struct lh_routing *", [*self.ids.shape, ffi.from_buffer("int32_t[]", self.ids)])
+
+
+@dataclass(frozen=True)
+class Replay:
+    hit_rates: npt.NDArray[np.float64]  # by token
+    n_uploads: int
+    scores: npt.NDArray[np.float32]  # at the end, as a profile has them
+
+
+def replay(
+    routing: Routing,
+    *,
+    resident: float,
+    uploads_per_token: float,
+    batches: Sequence[int] | None = None,
+    start: npt.ArrayLike | None = None,
+    plain: bool = False,
+) -> Replay:
+    """`resident` is the cached share of the experts, and `start` a profile's scores.
+
+    `batches` divides the tokens, one at a time by default; a negative size is a part of a prompt
+    that goes on. `plain` is the baseline: decayed counts with no margin and no priming.
+    """
+    n_layer, n_tokens, _ = routing.ids.shape
+    sizes = [1] * n_tokens if batches is None else list(batches)
+    if sum(map(abs, sizes)) != n_tokens or 0 in sizes:
+        raise ValueError(f"the batches do not divide {n_tokens} tokens")
+    scores = np.zeros((n_layer, routing.n_expert), np.float32)
+    scores[:] = 0 if start is None else start
+    n_slots = round(resident * routing.n_expert * int(routing.routed_layers.sum()))
+    settings = ffi.new("struct lh_replay_settings *", [routing.n_expert, n_slots, uploads_per_token, plain])
+    hits = np.zeros(n_tokens, np.int32)
+    outputs = ffi.from_buffer("float[]", scores), ffi.from_buffer("int32_t[]", hits)
+    n_uploads = lib.lh_replay(routing.as_struct(), settings, sizes, *outputs)
+    return Replay(hits / np.maximum(1, (routing.ids >= 0).sum(axis=(0, 2))), n_uploads, scores)
