@@ -25,19 +25,22 @@ PROMPTS = [
     "What caused the fall of the Western Roman Empire? Give a detailed answer.",
     "Draft a formal letter to a landlord asking for the return of a rental deposit.",
 ]
+FOLLOW_UPS = ["Please go on.", "Now do it again, differently."]
+TURN = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
 Turn = tuple[int, int]  # the lengths of a prompt and its reply
 
 
-def granite_routing() -> tuple[Routing, list[Turn]]:
-    llm = Recorder(shared.granite(), n_ctx=1024, verbose=False)
+def granite_routing(conversations: list[list[str]]) -> tuple[Routing, list[Turn]]:
+    llm = Recorder(shared.granite(), n_ctx=2048, verbose=False)
     parts, turns = [], []
-    for question in PROMPTS:
-        roles = f"<|start_of_role|>user<|end_of_role|>{question}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
-        prompt = llm.tokenize(roles.encode(), special=True)
-        text = llm(prompt, max_tokens=REPLY_TOKENS, temperature=0.7, seed=1)["choices"][0]["text"]
-        reply = llm.tokenize(text.encode(), add_bos=False)
-        parts.append(llm.routing_of(prompt + reply))
-        turns.append((len(prompt), len(reply)))
+    for questions in conversations:
+        tokens: list[int] = []
+        for question in questions:
+            prompt = llm.tokenize((("<|end_of_text|>\n" if tokens else "") + TURN.format(question)).encode(), special=True)
+            reply = llm(tokens + prompt, max_tokens=REPLY_TOKENS, temperature=0.7, seed=1)["choices"][0]["text"]
+            tokens += prompt + (answer := llm.tokenize(reply.encode(), add_bos=False))
+            turns.append((len(prompt), len(answer)))
+        parts.append(llm.routing_of(tokens))
     return Routing(np.concatenate([part.ids for part in parts], axis=1), parts[0].n_expert), turns
 
 
@@ -69,4 +72,7 @@ if __name__ == "__main__":
     if sys.argv[1:]:
         compare(*traced_routing(sys.argv[1]), uploads_per_token=8)
     else:
-        compare(*granite_routing(), uploads_per_token=5)
+        print("Every reply changes the topic")
+        compare(*granite_routing([[prompt] for prompt in PROMPTS]), uploads_per_token=5)
+        print("Two short follow-ups on each topic")
+        compare(*granite_routing([[prompt, *FOLLOW_UPS] for prompt in PROMPTS[:4]]), uploads_per_token=5)

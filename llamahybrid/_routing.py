@@ -47,7 +47,7 @@ def replay(
     """`resident` is the cached share of the experts, and `start` a profile's scores.
 
     `batches` divides the tokens, one at a time by default; a negative size is a part of a prompt
-    that goes on. `plain` is the baseline: decayed counts with no margin and no priming.
+    that goes on. `plain` is the baseline: decayed counts of generated tokens, with no margin.
     """
     n_layer, n_tokens, _ = routing.ids.shape
     sizes = [1] * n_tokens if batches is None else list(batches)

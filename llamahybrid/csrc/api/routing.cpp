@@ -34,7 +34,7 @@ void lh_record_routing(llama_context_params * params, lh_routing * record) {
 uint64_t lh_replay(const lh_routing * record, const lh_replay_settings * settings, const int32_t * batch_sizes, float * scores, int32_t * hits) {
     lh::Pool pool{ std::vector<int>(record->n_layer), settings->n_slots, 1 };
     std::iota(pool.layers.begin(), pool.layers.end(), 0);
-    const lh::PolicyTuning tuning = settings->plain ? lh::PolicyTuning{ 0, 0.99f, false } : lh::PolicyTuning{};
+    const lh::PolicyTuning tuning = settings->plain ? lh::PolicyTuning{ 0, false } : lh::PolicyTuning{};
     lh::Policy policy(record->n_layer, settings->n_expert, { pool }, settings->uploads_per_token, tuning);
     policy.start_from({ scores, scores + policy.scores().size() });
 

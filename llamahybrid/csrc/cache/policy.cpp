@@ -13,6 +13,11 @@ namespace {
 constexpr float DECAY = 0.99f;
 constexpr float FORGOTTEN = 1e-6f; // flushed to zero long before it is a slow subnormal
 
+// A prompt may change the topic, so its first tokens make the scores before it fade fast.
+constexpr float FADING = 0.9f, MOST_FADED = 0.1f;
+// Within a prompt, an upload holds the next batch up, and must save that batch more than it costs.
+constexpr float MID_PROMPT_MARGIN = 8;
+
 // Decoding and verification want logits for every token; a prompt wants them for its last.
 bool is_prompt(int n_tokens, int n_outputs) {
     return n_tokens >= 32 || n_outputs == 0 || n_tokens - n_outputs >= 4;
@@ -44,7 +49,8 @@ std::vector<Swap> Policy::start_from(std::vector<float> scores) {
 
 std::vector<Swap> Policy::begin_batch(int n_tokens, int n_outputs) {
     n_tokens_ = n_tokens;
-    in_prompt_ = in_prompt_ || is_prompt(n_tokens, n_outputs);
+    starts_prompt_ = !in_prompt_ && is_prompt(n_tokens, n_outputs);
+    in_prompt_ = in_prompt_ || starts_prompt_;
     ends_prompt_ = in_prompt_ && n_outputs > 0;
     std::fill(counted_.begin(), counted_.end(), false);
     // A prompt will change the scores so much that swapping before it is wasted.
@@ -53,11 +59,14 @@ std::vector<Swap> Policy::begin_batch(int n_tokens, int n_outputs) {
 }
 
 void Policy::count(int layer, const int32_t * ids, int n_used, int n_tokens) {
-    const float per_token = in_prompt_ ? tuning_.prompt_decay : DECAY;
-    decay(layer, std::pow(per_token, float(n_tokens)));
-    // Scaled so that an expert used by every token tends to 100 at either rate of decay.
-    float gain = (1 - per_token) / (1 - DECAY);
-    for (int token = n_tokens - 1; token >= 0 && gain > FORGOTTEN; --token, gain *= per_token) {
+    if (in_prompt_ && !tuning_.heeds_prompts) {
+        return;
+    }
+    // By this layer's own tokens: the last layer sees only those of a prompt that want logits.
+    const float faded = starts_prompt_ ? std::max(MOST_FADED, std::pow(FADING, float(n_tokens))) : 1;
+    decay(layer, faded * std::pow(DECAY, float(n_tokens)));
+    float gain = 1;
+    for (int token = n_tokens - 1; token >= 0 && gain > FORGOTTEN; --token, gain *= DECAY) {
         for (int k = 0; k < n_used; ++k) {
             const size_t at = index({ layer, ids[token * n_used + k] });
             scores_[at] += gain;
@@ -72,8 +81,8 @@ void Policy::count(int layer, const int32_t * ids, int n_used, int n_tokens) {
 std::vector<Swap> Policy::end_batch() {
     if (in_prompt_) {
         in_prompt_ = !ends_prompt_;
-        const bool primes = ends_prompt_ && tuning_.prime && bytes_per_token_ > 0;
-        return primes ? swap_in_best(tuning_.margin) : std::vector<Swap>();
+        const bool primes = tuning_.heeds_prompts && bytes_per_token_ > 0;
+        return primes ? swap_in_best(ends_prompt_ ? tuning_.margin : MID_PROMPT_MARGIN) : std::vector<Swap>();
     }
     size_t largest = 0;
     for (const Pool & pool : pools_) {

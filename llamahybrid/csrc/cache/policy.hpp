@@ -17,9 +17,8 @@ struct Pool {
 };
 
 struct PolicyTuning {
-    float margin = 2.0f;        // by which a newcomer must outscore the expert it evicts
-    float prompt_decay = 0.99f; // per prompt token; generated tokens use the profile format's 0.99
-    bool prime = true;
+    float margin = 2.0f; // by which a newcomer must outscore the expert it evicts
+    bool heeds_prompts = true;
 };
 
 struct ExpertId {
@@ -72,6 +71,7 @@ private:
     double credit_ = 0;         // bytes that may be uploaded
     int n_tokens_ = 0;
     bool in_prompt_ = false;
+    bool starts_prompt_ = false;
     bool ends_prompt_ = false;
 };
 
