@@ -1,37 +1,41 @@
 """Modelled: the emulated machines against the published speeds of llama.cpp's own placements."""
 
 import os
-from statistics import median
-from typing import Any
 
 import shared
 
-from llamahybrid._bench.runs import Bench
+from llamahybrid._bench.runs import Bench, Row, Settings
 
 COMMON = {"flash_attn": True, "verbose": False}
 
 
+def decode_tps(bench: Bench, settings: Settings) -> float:
+    return Row("", settings, [bench.run(settings, 64, 96) for _ in range(3)]).decode_tps
+
+
 def show(name: str, modelled: float, published: float) -> None:
-    print(f"{name:50} {modelled:6.1f} modelled, {published:6.1f} published ({modelled / published - 1:+.0%})", flush=True)
+    print(
+        f"{name:28}{modelled:6.1f} modelled, {published:6.1f} published ({modelled / published - 1:+.0%})",
+        flush=True,
+    )
 
 
-os.environ["LLAMAHYBRID_EMULATE"] = "rtx4060-laptop"
-bench = Bench({"model_path": shared.granite(), **COMMON}, 0)
-upload_cache: dict[str, Any] = {"n_cpu_moe": 24, "moe_cache_mib": 256, "moe_cache_hybrid": False}
-for settings, published in [({"n_cpu_moe": 0}, 373.5), ({"n_cpu_moe": 24}, 98.1), ({"n_cpu_moe": 16}, 128.8), (upload_cache, 83.9)]:
-    name = "upload cache" if settings is upload_cache else f"--n-cpu-moe {settings['n_cpu_moe']}"
-    show(f"rtx4060-laptop, {name}", median(bench.run(settings, 64, 96).decode_tps for _ in range(3)), published)
+print(machine := "rtx4060-laptop")
+os.environ["LLAMAHYBRID_EMULATE"] = machine
+bench = Bench({"model_path": shared.granite(), **COMMON}, 256)
+for n_cpu_moe, published in [(0, 373.5), (24, 98.1), (16, 128.8)]:
+    show(f"--n-cpu-moe {n_cpu_moe}", decode_tps(bench, {"n_cpu_moe": n_cpu_moe}), published)
+show("upload cache", decode_tps(bench, *bench.candidates("upload-cache")), 83.9)
 
-os.environ["LLAMAHYBRID_EMULATE"] = "rtx5060ti-pcie3"
+print(machine := "rtx5060ti-pcie3")
+os.environ["LLAMAHYBRID_EMULATE"] = machine
 bench = Bench({"model_path": shared.qwen(), **COMMON}, 3200 * shared.QWEN_SCALE)
-(layer_split,), (upload_cache,) = map(bench.candidates, ("layer-split", "upload-cache"))
-split = bench.run(layer_split, 1024, 128)
-show("rtx5060ti-pcie3, layer split", split.decode_tps * shared.QWEN_SCALE, 34.1)
-show("rtx5060ti-pcie3, layer split, prompt", split.prompt_tps * shared.QWEN_SCALE, 361)
-cached = bench.run(upload_cache, 64, 192)
-show(f"rtx5060ti-pcie3, upload cache ({cached.hit_rate:.0%} hits)", cached.decode_tps * shared.QWEN_SCALE, 25.6)
+(split,), (uploads,) = map(bench.candidates, ("layer-split", "upload-cache"))
+show("layer split", decode_tps(bench, split) * shared.QWEN_SCALE, 34.1)
+show("layer split, prompt", bench.run(split, 1024, 1).prompt_tps * shared.QWEN_SCALE, 361)
+show("upload cache", decode_tps(bench, uploads) * shared.QWEN_SCALE, 25.6)
 
-os.environ["LLAMAHYBRID_EMULATE"] = "rtx5060ti-pcie3,link_gbps=50"
-for mmap in (True, False):
-    fast, slow = (bench.run(s | {"use_mmap": mmap}, 64, 64).decode_tps for s in (upload_cache, layer_split))
-    print(f"PCIe 5 x16, {'mapped' if mmap else 'pinned'} experts: the upload cache is {fast / slow:.2f}x the layer split")
+os.environ["LLAMAHYBRID_EMULATE"] = f"{machine},link_gbps=50"
+print(
+    f"With PCIe 5 x16 the upload cache is {decode_tps(bench, uploads) / decode_tps(bench, split):.2f}x the layer split"
+)

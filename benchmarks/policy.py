@@ -36,8 +36,13 @@ def granite_routing(conversations: list[list[str]]) -> tuple[Routing, list[Turn]
     for questions in conversations:
         tokens: list[int] = []
         for question in questions:
-            prompt = llm.tokenize((("<|end_of_text|>\n" if tokens else "") + TURN.format(question)).encode(), special=True)
-            reply = llm(tokens + prompt, max_tokens=REPLY_TOKENS, temperature=0.7, seed=1)["choices"][0]["text"]
+            prompt = llm.tokenize(
+                (("<|end_of_text|>\n" if tokens else "") + TURN.format(question)).encode(),
+                special=True,
+            )
+            reply = llm(tokens + prompt, max_tokens=REPLY_TOKENS, temperature=0.7, seed=1)[
+                "choices"
+            ][0]["text"]
             tokens += prompt + (answer := llm.tokenize(reply.encode(), add_bos=False))
             turns.append((len(prompt), len(answer)))
         parts.append(llm.routing_of(tokens))
@@ -47,7 +52,10 @@ def granite_routing(conversations: list[list[str]]) -> tuple[Routing, list[Turn]
 def traced_routing(path: str) -> tuple[Routing, list[Turn]]:
     lines = Path(path).read_text().splitlines()
     facts = dict(word.split("=") for word in lines[1].split() if "=" in word)
-    rows = [{key: int(row[key]) for key in ("phase", "step", "layer", "slot", "expert")} for row in csv.DictReader(line for line in lines if not line.startswith("#"))]
+    rows = [
+        {key: int(row[key]) for key in ("phase", "step", "layer", "slot", "expert")}
+        for row in csv.DictReader(line for line in lines if not line.startswith("#"))
+    ]
     n_tokens = max(row["step"] for row in rows) + 1
     ids = np.full((int(facts["n_layer"]), n_tokens, int(facts["n_expert_used"])), -1, np.int32)
     for row in rows:
@@ -60,7 +68,13 @@ def compare(routing: Routing, turns: list[Turn], uploads_per_token: int) -> None
     batches = [size for prompt, reply in turns for size in [prompt] + [1] * reply]
     age = np.concatenate([np.arange(-prompt, reply) for prompt, reply in turns])
     for name in ("plain", "ours"):
-        result = replay(routing, resident=RESIDENT, uploads_per_token=uploads_per_token, batches=batches, plain=name == "plain")
+        result = replay(
+            routing,
+            resident=RESIDENT,
+            uploads_per_token=uploads_per_token,
+            batches=batches,
+            plain=name == "plain",
+        )
         early = result.hit_rates[(age >= 0) & (age < FIRST_TOKENS)].mean()
         print(
             f"{name:6} {result.hit_rates[age >= 0].mean():.1%} hits, {early:.1%} in the first {FIRST_TOKENS} tokens, "
@@ -75,4 +89,6 @@ if __name__ == "__main__":
         print("Every reply changes the topic")
         compare(*granite_routing([[prompt] for prompt in PROMPTS]), uploads_per_token=5)
         print("Two short follow-ups on each topic")
-        compare(*granite_routing([[prompt, *FOLLOW_UPS] for prompt in PROMPTS[:4]]), uploads_per_token=5)
+        compare(
+            *granite_routing([[prompt, *FOLLOW_UPS] for prompt in PROMPTS[:4]]), uploads_per_token=5
+        )

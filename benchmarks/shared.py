@@ -15,7 +15,11 @@ QWEN_SCALE = QWEN_LAYERS / qwen_shape.FULL_LAYERS  # for sizes in, and speeds ou
 
 
 def granite() -> str:
-    command = [sys.executable, str(Path(__file__).parents[1] / "scripts/public_models.py"), "granite"]
+    command = [
+        sys.executable,
+        str(Path(__file__).parents[1] / "scripts/public_models.py"),
+        "granite",
+    ]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
 

@@ -60,10 +60,9 @@ def cache_stats(ctx: int) -> CacheStats:
 def place_weights(placement: Placement, model_params: Any) -> list[object]:
     """Sets llama.cpp's model parameters. Returns the memory they point into, to be kept."""
     kept: list[object] = []
-    gpus = devices.local_gpus()
+    gpus = devices.gpus(placement.rpc_servers)
     if placement.rpc_servers or devices.emulation():
-        remote = devices.remote_gpus(placement.rpc_servers) if placement.rpc_servers else []
-        handles = [gpu.handle for gpu in remote + gpus]
+        handles = [gpu.handle for gpu in gpus]
         kept.append(listed := (ctypes.c_void_p * (len(handles) + 1))(*handles))
         model_params.devices = ctypes.addressof(listed)
     if pattern := placement.host_tensor_pattern:

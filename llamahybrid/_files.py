@@ -25,7 +25,9 @@ def read_text(path: StrPath) -> str:
     try:
         text = Path(path).read_text(encoding=encoding)
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
+        raise ValueError(
+            f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8"
+        ) from None
     if "\0" in text:
         raise ValueError(f"{path} is not text: it holds NUL bytes")
     return text

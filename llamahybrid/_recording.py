@@ -22,7 +22,7 @@ class Recorder(Llama):
         if not self._facts.number("expert_count"):
             raise ValueError(f"{model_path} is a dense model: it has no experts")
         self._record = ffi.new("struct lh_routing *")
-        super().__init__(model_path, n_batch=BATCH, **arguments)
+        super().__init__(model_path, n_batch=BATCH, logits_all=True, **arguments)
 
     def _new_context(self, *, model: Any, params: Any, verbose: bool) -> Any:
         lib.lh_record_routing(as_pointer("struct llama_context_params", params), self._record)
@@ -30,18 +30,19 @@ class Recorder(Llama):
 
     def routing_of(self, tokens: Sequence[int]) -> Routing:
         """Starts afresh whenever the context is full."""
-        shape = self._facts.number("block_count"), len(tokens), self._facts.number("expert_used_count")
+        shape = (
+            self._facts.number("block_count"),
+            len(tokens),
+            self._facts.number("expert_used_count"),
+        )
         routing = Routing(np.full(shape, -1, np.int32), self._facts.number("expert_count"))
         self._record[0] = routing.as_struct()[0]
         self._record.n_noted = n_noted = ffi.new("int32_t[]", shape[0])
         try:
             for start in range(0, len(tokens), BATCH):
                 if start == 0 or self.n_tokens + BATCH > self.n_ctx():
-                    self._ctx.kv_cache_clear()
-                    self.n_tokens = 0
-                self._batch.set_batch(part := tokens[start : start + BATCH], self.n_tokens, True)
-                self._ctx.decode(self._batch)
-                self.n_tokens += len(part)
+                    self.reset()
+                self.eval(tokens[start : start + BATCH])
         finally:
             self._record.n_layer = 0
             del n_noted

@@ -25,7 +25,9 @@ class Routing:
 
     def as_struct(self) -> Any:
         """Points into `ids`."""
-        return ffi.new("struct lh_routing *", [*self.ids.shape, ffi.from_buffer("int32_t[]", self.ids)])
+        return ffi.new(
+            "struct lh_routing *", [*self.ids.shape, ffi.from_buffer("int32_t[]", self.ids)]
+        )
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,9 @@ def replay(
     scores = np.zeros((n_layer, routing.n_expert), np.float32)
     scores[:] = 0 if start is None else start
     n_slots = round(resident * routing.n_expert * int(routing.routed_layers.sum()))
-    settings = ffi.new("struct lh_replay_settings *", [routing.n_expert, n_slots, uploads_per_token, plain])
+    settings = ffi.new(
+        "struct lh_replay_settings *", [routing.n_expert, n_slots, uploads_per_token, plain]
+    )
     hits = np.zeros(n_tokens, np.int32)
     outputs = ffi.from_buffer("float[]", scores), ffi.from_buffer("int32_t[]", hits)
     n_uploads = lib.lh_replay(routing.as_struct(), settings, sizes, *outputs)

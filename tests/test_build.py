@@ -11,10 +11,11 @@ from support import ROOT
 
 # Each module may import only from earlier rows, and from its own.
 LAYERS = [
-    ["_files", "_hardware", "_placement", "_profile"],
+    ["_charts", "_files", "_gguf", "_hardware", "_placement", "_profile"],
     ["_llama_cpp", "_native"],
-    ["_experts", "_synthetic"],
+    ["_experts", "_routing", "_synthetic"],
     ["_llama"],
+    ["_bench", "_recording"],
     ["_cli", "__init__", "__main__"],
 ]
 

@@ -14,6 +14,7 @@ from llamahybrid._gguf import ModelFacts
 from llamahybrid._native.rates import GpuRates
 
 Report = dict[str, Any]
+PHASES = "decode", "prompt"
 
 
 def limit_tps(row: Row, facts: ModelFacts, gpu: GpuRates, ram_gbps: float) -> float:
@@ -26,17 +27,20 @@ def limit_tps(row: Row, facts: ModelFacts, gpu: GpuRates, ram_gbps: float) -> fl
 
 
 def describe(row: Row, limit: float) -> Report:
-    def spread(figure: str) -> list[float]:
-        return [pick(getattr(run, figure) for run in row.runs) for pick in (min, max)]
+    def spread(figure: str) -> float:
+        """Half the distance from the slowest round to the fastest, as a share of their median."""
+        speeds = [getattr(run, figure) for run in row.runs]
+        return float(max(speeds) - min(speeds)) / 2 / row.median(figure)
 
-    decode_tps, cpu_ms = row.median("decode_tps"), row.median("cpu_ms")
+    decode_tps, cpu_ms = row.decode_tps, 1000 * row.per_token("cpu_seconds")
     return {
         "placement": row.placement,
         "settings": row.settings,
         "decode_tps": decode_tps,
-        "decode_tps_range": spread("decode_tps"),
+        "decode_spread": spread("decode_tps"),
         "prompt_tps": row.median("prompt_tps"),
-        "prompt_tps_range": spread("prompt_tps"),
+        "prompt_spread": spread("prompt_tps"),
+        "vram_mib": row.median("vram_mib"),
         "hit_rate": row.median("hit_rate"),
         "uploaded_mib_per_token": row.median("uploaded_mib"),
         "token_ms": {"cpu": cpu_ms, "gpu_and_link": 1000 / decode_tps - cpu_ms},
@@ -53,11 +57,9 @@ def _flags(settings: dict[str, Any]) -> str:
 
 
 def table(report: Report) -> Table:
-    def with_spread(row: Report, figure: str) -> str:
-        low, high = row[f"{figure}_range"]
-        return f"{row[figure]:.1f} ±{(high - low) / 2 / row[figure]:.0%}"
-
-    best = [f"{row['placement']}: {_flags(row['settings']) or 'defaults'}" for row in report["rows"]]
+    best = [
+        f"{row['placement']}: {_flags(row['settings']) or 'defaults'}" for row in report["rows"]
+    ]
     headings = "decode t/s", "prompt t/s", "hits", "CPU ms", "GPU and link ms", "MiB up", "of limit"
     result = Table(
         "placement",
@@ -72,8 +74,7 @@ def table(report: Report) -> Table:
     for row in report["rows"]:
         result.add_row(
             row["placement"],
-            with_spread(row, "decode_tps"),
-            with_spread(row, "prompt_tps"),
+            *(f"{row[f'{phase}_tps']:.1f} ±{row[f'{phase}_spread']:.0%}" for phase in PHASES),
             f"{row['hit_rate']:.0%}",
             *(f"{ms:.1f}" for ms in row["token_ms"].values()),
             f"{row['uploaded_mib_per_token']:.1f}",
@@ -85,10 +86,12 @@ def table(report: Report) -> Table:
 def save_chart(report: Report, path: StrPath) -> None:
     rows = report["rows"][::-1]
     with figure_at(path, size=(9, 3)) as figure:
-        figure.suptitle(f"{report['model']}, {report['expert_mib']:g} MiB of experts ({report['kind']})")
-        for axes, phase in zip(figure.subplots(1, 2, sharey=True), ("decode", "prompt"), strict=True):
+        figure.suptitle(
+            f"{report['model']}, {report['expert_mib']:g} MiB of experts ({report['kind']})"
+        )
+        for axes, phase in zip(figure.subplots(1, 2, sharey=True), PHASES, strict=True):
             speeds = [row[f"{phase}_tps"] for row in rows]
-            spread = [[abs(row[f"{phase}_tps_range"][end] - row[f"{phase}_tps"]) for row in rows] for end in (0, 1)]
+            spread = [row[f"{phase}_spread"] * row[f"{phase}_tps"] for row in rows]
             colours = ["C1" if row["placement"] == "hybrid" else "C0" for row in rows]
             bars = axes.barh([row["placement"] for row in rows], speeds, xerr=spread, color=colours)
             axes.bar_label(bars, fmt="%.0f", padding=4)

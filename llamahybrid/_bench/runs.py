@@ -25,10 +25,15 @@ TUNING_PROMPT, TUNING_REPLY = 64, 64
 @dataclass(frozen=True)
 class Run:
     prompt_tps: float
-    decode_tps: float
+    vram_mib: float
+    token_seconds: list[float]
+    cpu_seconds: list[float]  # by token too
     hit_rate: float  # the share of the experts used that were on the GPU already
-    cpu_ms: float  # this and the next are per decoded token
-    uploaded_mib: float
+    uploaded_mib: float  # per decoded token
+
+    @property
+    def decode_tps(self) -> float:
+        return len(self.token_seconds) / sum(self.token_seconds)
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,15 @@ class Row:
 
     def median(self, figure: str) -> float:
         return float(statistics.median(getattr(run, figure) for run in self.runs))
+
+    def per_token(self, figure: str) -> float:
+        """Every round does the same work for a token, so its median leaves out only the noise."""
+        by_token = zip(*(getattr(run, figure) for run in self.runs), strict=True)
+        return float(statistics.fmean(map(statistics.median, by_token)))
+
+    @property
+    def decode_tps(self) -> float:
+        return 1 / self.per_token("token_seconds")
 
 
 def sample_tokens(llm: Llama, count: int, text: str | None = None) -> list[int]:
@@ -62,59 +76,67 @@ class Bench:
             raise ValueError(f"{model['model_path']} is a dense model: it has no experts to place")
 
     def candidates(self, placement: str) -> list[Settings]:
-        cache = {"n_cpu_moe": self.facts.n_layer, "moe_cache_mib": self.expert_mib}
+        cache: Settings = {"n_cpu_moe": self.facts.n_layer, "moe_cache_mib": self.expert_mib}
         hybrid = cache | {"moe_cache_hybrid": True, "moe_cache_profile": False}
-        return {
+        by_placement: dict[str, list[Settings]] = {
             "layer-split": [{"n_cpu_moe": self.facts.host_layers_for(self.expert_mib * 2**20)}],
             "upload-cache": [cache | {"moe_cache_hybrid": False}],
             "cpu-share": [cache | {"moe_cache_cpu_share": share} for share in CPU_SHARES],
             "hybrid": [hybrid | {"moe_cache_upload_mib": mib} for mib in UPLOAD_MIBS],
-        }[placement]
+        }
+        return by_placement[placement]
 
     def run(self, settings: Settings, n_prompt: int, n_reply: int) -> Run:
         """From a cold cache. The prompt's time runs to its logits, so it includes priming."""
         n_tokens = n_prompt + SETTLING_TOKENS + n_reply
-        arguments = self.model | settings | {"n_gpu_layers": -1, "n_ctx": n_tokens}
+        arguments: Settings = self.model | settings | {"n_gpu_layers": -1, "n_ctx": n_tokens}
+        free_before = self._free_bytes()
         with contextlib.closing(Llama(**arguments)) as llm:
             tokens = sample_tokens(llm, n_tokens, self.text)
             context = as_pointer("struct llama_context", llm.ctx)
 
-            def seconds_for(batches: Sequence[list[int]]) -> float:
-                start = devices.now()
-                for batch in batches:
-                    llm.eval(batch)
-                    llama.llama_synchronize(llm.ctx)
-                return devices.now() - start
+            def timed(batch: list[int]) -> tuple[float, float]:
+                start, cpu_start = devices.now(), lib.lh_cpu_seconds(context)
+                llm.eval(batch)
+                llama.llama_synchronize(llm.ctx)
+                return devices.now() - start, lib.lh_cpu_seconds(context) - cpu_start
 
-            prompt_seconds = seconds_for([tokens[:n_prompt]])
-            if not n_reply:
-                return Run(n_prompt / prompt_seconds, 0, 0, 0, 0)
-            seconds_for([[token] for token in tokens[n_prompt:-n_reply]])
-            before, cpu_before = llm.cache_stats(), lib.lh_cpu_seconds(context)
-            reply_seconds = seconds_for([[token] for token in tokens[-n_reply:]])
-            after, cpu_after = llm.cache_stats(), lib.lh_cpu_seconds(context)
+            prompt_seconds, _ = timed(tokens[:n_prompt])
+            for token in tokens[n_prompt:-n_reply]:
+                timed([token])
+            before = llm.cache_stats()
+            seconds, cpu_seconds = zip(
+                *(timed([token]) for token in tokens[-n_reply:]), strict=True
+            )
+            after, vram_bytes = llm.cache_stats(), free_before - self._free_bytes()
 
         layers = self.facts.expert_bytes
         n_uses = n_reply * self.facts.number("expert_used_count") * sum(map(bool, layers))
         on_gpu = sum(layers[settings["n_cpu_moe"] :]) / sum(layers)
         return Run(
             prompt_tps=n_prompt / prompt_seconds,
-            decode_tps=n_reply / reply_seconds,
+            vram_mib=vram_bytes / 2**20,
+            token_seconds=list(seconds),
+            cpu_seconds=list(cpu_seconds),
             hit_rate=on_gpu + (after.hits - before.hits) / n_uses,
-            cpu_ms=1000 * (cpu_after - cpu_before) / n_reply,
             uploaded_mib=(after.uploaded_bytes - before.uploaded_bytes) / n_reply / 2**20,
         )
 
+    def _free_bytes(self) -> int:
+        return sum(gpu.free_bytes for gpu in devices.gpus(self.model.get("rpc_servers")))
+
     def best_for_decoding(self, placement: str) -> Settings:
-        best, *others = self.candidates(placement)
-        speed = lambda settings: self.run(settings, TUNING_PROMPT, TUNING_REPLY).decode_tps  # noqa: E731
-        return max([best, *others], key=speed) if others else best
+        def typical_token(settings: Settings) -> float:
+            return statistics.median(self.run(settings, TUNING_PROMPT, TUNING_REPLY).token_seconds)
+
+        candidates = self.candidates(placement)
+        return min(candidates, key=typical_token) if candidates[1:] else candidates[0]
 
     def best_for_prompts(self, settings: Settings, n_prompt: int) -> Settings:
         """A prompt's experts either travel to the GPU or stay with the CPU."""
-        n_tried = min(n_prompt, 2 * self.model.get("n_ubatch", 512))
+        n_tried = min(n_prompt, self.model.get("n_ubatch", 512) * 2)
         choices = [settings | {"op_offload": offload} for offload in (True, False)]
-        return max(choices, key=lambda choice: self.run(choice, n_tried, 0).prompt_tps)
+        return max(choices, key=lambda choice: self.run(choice, n_tried, 1).prompt_tps)
 
     def compare(
         self,
@@ -126,11 +148,15 @@ class Bench:
         announce: Callable[[str], object] = lambda _: None,
     ) -> list[Row]:
         announce("warming up")  # the first run reads the model from disk
-        self.run(self.candidates("layer-split")[0] | {"n_cpu_moe": self.facts.n_layer}, TUNING_PROMPT, 0)
+        self.run(
+            self.candidates("layer-split")[0] | {"n_cpu_moe": self.facts.n_layer}, TUNING_PROMPT, 1
+        )
         rows = []
         for placement in placements:
             announce(f"tuning {placement}")
-            rows.append(Row(placement, self.best_for_prompts(self.best_for_decoding(placement), n_prompt)))
+            rows.append(
+                Row(placement, self.best_for_prompts(self.best_for_decoding(placement), n_prompt))
+            )
         for number in range(n_rounds):
             for row in rows:
                 announce(f"round {number + 1} of {n_rounds}: {row.placement}")

@@ -21,12 +21,25 @@ def main(arguments: Sequence[str]) -> None:
     parser = flags.new_parser("bench", "-m model.gguf --expert-mib 3200 --chart speeds.png")
     flags.add_model_flags(parser)
     add = parser.add_argument_group("benchmark").add_argument
-    add("--expert-mib", type=flags.positive, required=True, metavar="N", help="GPU memory for experts")
+    add(
+        "--expert-mib",
+        type=flags.positive,
+        required=True,
+        metavar="N",
+        help="GPU memory for experts",
+    )
     add("-p", "--n-prompt", type=flags.positive, default=512, metavar="N", help="default: 512")
     add("-n", "--n-gen", type=flags.positive, default=128, metavar="N", help="default: 128")
     add("-r", "--repetitions", type=flags.positive, default=3, metavar="N", help="default: 3")
     add("-ub", "--ubatch-size", type=flags.positive, default=512, metavar="N", help="default: 512")
-    add("--placements", nargs="+", choices=runs.PLACEMENTS, default=runs.PLACEMENTS, metavar="NAME", help=f"default: {' '.join(runs.PLACEMENTS)}")
+    add(
+        "--placements",
+        nargs="+",
+        choices=runs.PLACEMENTS,
+        default=runs.PLACEMENTS,
+        metavar="NAME",
+        help=f"default: {' '.join(runs.PLACEMENTS)}",
+    )
     add("--text", metavar="FILE", help="take the tokens from this text")
     add("--json", action="store_true")
     add("--chart", metavar="FILE", help="also draw the speeds, as PNG, SVG or PDF")
@@ -36,9 +49,11 @@ def main(arguments: Sequence[str]) -> None:
         check_chart(args.chart)
     model = flags.model_arguments(args) | dict.fromkeys(["n_batch", "n_ubatch"], args.ubatch_size)
     bench = runs.Bench(model, args.expert_mib, read_text(args.text) if args.text else None)
-    gpus = devices.remote_gpus(args.rpc) if args.rpc else devices.local_gpus()
+    gpus = devices.gpus(args.rpc)
     if not gpus:
-        raise RuntimeError(f"no GPU that this build can use; {devices.EMULATE}=rtx4060-laptop models one")
+        raise RuntimeError(
+            f"no GPU that this build can use; {devices.EMULATE}=rtx4060-laptop models one"
+        )
     with Console(stderr=True).status("measuring bandwidths") as status:
         gpu = rates.measure_gpu(gpus[0])
         ram_gbps = max(cpu.read_gbps for cpu in rates.measure_cpu(args.threads or usable_cores()))
@@ -51,7 +66,9 @@ def main(arguments: Sequence[str]) -> None:
         "expert_mib": args.expert_mib,
         **sizes,
         "rates": {"ram_gbps": ram_gbps, **dataclasses.asdict(gpu)},
-        "rows": [report.describe(row, report.limit_tps(row, bench.facts, gpu, ram_gbps)) for row in rows],
+        "rows": [
+            report.describe(row, report.limit_tps(row, bench.facts, gpu, ram_gbps)) for row in rows
+        ],
     }
     if args.json:
         print(json.dumps(result, indent=2))

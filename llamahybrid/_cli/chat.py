@@ -80,7 +80,7 @@ def main(arguments: Sequence[str]) -> None:
     add("-s", "--seed", type=int, metavar="N")
     args = parser.parse_args(arguments)
 
-    if not args.rpc and not devices.local_gpus():
+    if not devices.gpus(args.rpc):
         notes.print("No GPU that this build can use: running on the CPU.")
     settings = flags.model_arguments(args) | flags.placement_arguments(args)
     sampling = {"max_tokens": args.n_predict, "temperature": args.temp, "seed": args.seed}

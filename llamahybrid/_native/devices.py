@@ -90,6 +90,11 @@ def remote_gpus(servers: str) -> list[Gpu]:
     return gpus
 
 
+def gpus(servers: str | None = None) -> list[Gpu]:
+    """In the order in which llama.cpp gives them layers."""
+    return (remote_gpus(servers) if servers else []) + local_gpus()
+
+
 def now() -> float:
     """Seconds, on the virtual clock when the device is emulated."""
     return float(lib.lh_now())

@@ -34,7 +34,9 @@ def _from_struct(kind: type[Rates], measured: Any) -> Rates:
     return kind(*(getattr(measured, field.name) for field in dataclasses.fields(kind)))
 
 
-def measure_cpu(n_threads: int, *, n_tokens: int = 1, n_missed: int = 2, n_rounds: int = 3) -> list[CpuRates]:
+def measure_cpu(
+    n_threads: int, *, n_tokens: int = 1, n_missed: int = 2, n_rounds: int = 3
+) -> list[CpuRates]:
     devices.follow_environment()
     rounds = ffi.new("struct lh_cpu_rates[]", n_rounds)
     with explaining(RuntimeError):

@@ -1,0 +1,76 @@
+"""gpu-check's check: the hybrid cache on this GPU may stray from the CPU no further than llama.cpp does."""
+
+from __future__ import annotations
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from support import fixtures
+from support.probe import EXACT, Probe, mean_kl, random_tokens, relative_error
+
+from llamahybrid._bench.runs import sample_tokens
+from llamahybrid._native import devices
+
+CPU = {"n_gpu_layers": 0, "op_offload": False}
+# Sizes on both sides of every threshold at which a backend changes its kernels.
+SIZES = [70, *[1] * 24, 2, 3, 4, 5, 8, 9, 16, 31, 40, 1, 1]
+
+
+def logits(path: Path, tokens: list[int] | None, **arguments: Any) -> tuple[Any, Any]:
+    with Probe(path, **arguments) as llm:
+        rest = iter(tokens or sample_tokens(llm, sum(SIZES)))
+        batches = [[next(rest) for _ in range(size)] for size in SIZES]
+        return np.concatenate([llm.decode(batch) for batch in batches]), llm.cache_stats()
+
+
+def compare(
+    path: Path, cache_mib: float, *, exact: bool, tokens: list[int] | None = None
+) -> list[dict[str, Any]]:
+    common = EXACT if exact else {"flash_attn": True}
+    distance, floor = (relative_error, 1e-5) if exact else (mean_kl, 1e-4)
+    expected, _ = logits(path, tokens, **CPU, **common)
+    common = common | {"moe_cache_mib": cache_mib}
+    stock = distance(logits(path, tokens, moe_cache_hybrid=False, **common)[0], expected)
+    rows = []
+    for op_offload in (True, False):
+        found, stats = logits(path, tokens, moe_cache_hybrid=True, op_offload=op_offload, **common)
+        hybrid = distance(found, expected)
+        passed = hybrid <= 2 * stock + floor and stats.hits > 0 and stats.misses > 0
+        facts = {"model": path.name, "op_offload": op_offload, "measure": distance.__name__}
+        rows.append(
+            facts
+            | {
+                "hybrid": hybrid,
+                "upload_cache": stock,
+                "hit_rate": stats.hit_rate,
+                "passed": passed,
+            }
+        )
+        print(rows[-1], file=sys.stderr)
+    return rows
+
+
+def main(model: str, cache_mib: str) -> None:
+    if not (gpus := devices.local_gpus()):
+        sys.exit(
+            "this build finds no GPU. CMAKE_ARGS=-DGGML_CUDA=ON or -DGGML_VULKAN=ON picks a backend."
+        )
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("qwen35moe", "qwen3moe", "gpt-oss", "merged", "scaled", "mixed-types"):
+            exact = name != "mixed-types"
+            path = fixtures.write(name, Path(folder))
+            rows += compare(
+                path, 0.7 if exact else 6, exact=exact, tokens=random_tokens(sum(SIZES))
+            )
+    rows += compare(Path(model), float(cache_mib), exact=False)
+    facts = {"kind": devices.kind_of_figures(), "devices": [gpu.description for gpu in gpus]}
+    print(json.dumps(facts | {"passed": all(row["passed"] for row in rows), "rows": rows}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
