@@ -1,86 +1,295 @@
-"""The public model class."""
+"""The public model class: arguments, turns and lifetime. The work is in the modules it calls."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import inspect
 import os
-from typing import Any, Literal
+import random
+import sys
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, NoReturn
 
-from llamahybrid import _experts, _native
+from llamahybrid import _arguments, _experts, _generation, _handlers, _hub, _llama_cpp, _native, _states
+from llamahybrid._arguments import Options, like
+from llamahybrid._chat import Chat
+from llamahybrid._completion import Completion
+from llamahybrid._drafting.speculation import Speculation
 from llamahybrid._files import StrPath
+from llamahybrid._gguf import read_facts
 from llamahybrid._hardware import usable_cores
 from llamahybrid._llama_cpp import _internals
-from llamahybrid._llama_cpp import llama as stock
+from llamahybrid._llama_cpp.llama import Llama as Stock
+from llamahybrid._native import as_pointer, lib
+from llamahybrid._native.model import Model
 from llamahybrid._placement import Placement
+from llamahybrid._reply import meets
+from llamahybrid._sampling import Sampler
+from llamahybrid._sequence import Floats, Tokens, TokenSequence
+from llamahybrid._templates import Template
+from llamahybrid._turns import CLOSED, Turns
 
-stock.Llama._Llama__backend_initialized = True  # _native has; the stock way silences stderr
+PLACEMENT = [field.name for field in dataclasses.fields(Placement)]
+SIGNATURE = _arguments.extended(inspect.signature(Stock.__init__), dict.fromkeys([*PLACEMENT, "chat_template_kwargs"]))
+RANDOM_SEED = _native.llama.LLAMA_DEFAULT_SEED
+OWN_TEMPLATE = "chat_template.default"
+MAX_OPEN_STREAMS = 64
+
+Stock._Llama__backend_initialized = True  # _native has; the stock way silences stderr
 
 
-class Llama(stock.Llama):  # type: ignore[misc]
-    """llama-cpp-python's `Llama`, with the hybrid expert cache. See docs/cache.md."""
+class _Closed:
+    """Takes the place of the native objects, so that no inherited method reaches freed memory."""
 
-    def __init__(
-        self,
-        model_path: StrPath,
-        *,
-        n_cpu_moe: int | None = None,
-        moe_cache_mib: float | None = None,
-        moe_cache_hybrid: bool | None = None,
-        moe_cache_upload_mib: float | None = None,
-        moe_cache_cpu_share: float | None = None,
-        moe_cache_profile: StrPath | Literal[False] | None = None,
-        rpc_servers: str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self._placement = Placement(
-            n_cpu_moe,
-            moe_cache_mib,
-            moe_cache_hybrid,
-            moe_cache_upload_mib,
-            moe_cache_cpu_share,
-            moe_cache_profile,
-            rpc_servers,
-        )
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RuntimeError(CLOSED)
+
+
+class Llama(Stock):  # type: ignore[misc]
+    """llama-cpp-python's `Llama`, with the hybrid expert cache. See docs/api.md."""
+
+    def __init__(self, model_path: StrPath, **given: Any) -> None:
+        self._turns = Turns()
+        self._given = given
+        _arguments.check_constructor(given, SIGNATURE.parameters.keys())
+        self._placement = Placement(**{name: given.get(name) for name in PLACEMENT})
+        read_facts(model_path)  # names what is wrong with a file better than llama.cpp does
+
+        stock = given | {"logits_all": False, "draft_model": None}  # it would reserve all the scores
         if self._placement.wants_gpu:
-            kwargs.setdefault("n_gpu_layers", -1)
+            stock.setdefault("n_gpu_layers", -1)
         for threads in ("n_threads", "n_threads_batch"):
-            kwargs[threads] = kwargs.get(threads) or usable_cores()
-        _native.set_verbose(kwargs.get("verbose", True))
+            stock[threads] = max(given.get(threads) or 0, 0) or usable_cores()
+        _native.set_verbose(given.get("verbose", True))
         try:
             with _native.explaining(ValueError, RuntimeError):
-                super().__init__(os.fspath(model_path), **kwargs)
-                context = _native.as_pointer("struct llama_context", self.ctx)
-                if self.lora_path and not _native.lib.lh_reserve(context):
+                super().__init__(os.fspath(model_path), **stock)
+                if self.lora_path and not lib.lh_reserve(as_pointer("struct llama_context", self.ctx)):
                     raise RuntimeError("cannot make room for the LoRA")
         except BaseException:
             self.close()
             raise
+        self._logits_all = bool(given.get("logits_all"))
+        self.draft_model = given.get("draft_model")
+        self.set_seed(given.get("seed"))
+        self.chat_template_kwargs = dict(given.get("chat_template_kwargs") or {})
+        self._guessed_format = None if given.get("chat_format") else self.chat_format
+        self._template: Template | None = None
+        self._usages: dict[str, Any] = {}
+        _arguments.warn_of_harm(given, self.metadata)
         _native.issue_warnings()
 
-    def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Any:
-        self._model_params_memory = _experts.place_weights(self._placement, params)
-        # Told to be quiet, it would silence the whole process's stderr.
-        return _internals.LlamaModel(path_model=path_model, params=params, verbose=True)
+    __init__.__signature__ = SIGNATURE  # type: ignore[attr-defined]
 
-    def _new_context(self, *, model: Any, params: Any, verbose: bool) -> Any:
+    def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:
+        self._model_params_memory = _experts.place_weights(self._placement, params)
+        return Model(path_model, params)
+
+    def _new_context(self, *, model: Model, params: Any, verbose: bool) -> Any:
         with _experts.cache_for_new_context(self._placement, params):
             context = _internals.LlamaContext(model=model, params=params, verbose=verbose)
-        handle = _native.as_pointer("struct llama_context", context.ctx)
-        pools = _native.lib.lh_attach_thread_pools(handle)
-        self._stack.callback(_native.lib.lh_free_thread_pools, pools)
+        pools = lib.lh_attach_thread_pools(as_pointer("struct llama_context", context.ctx))
+        self._stack.callback(lib.lh_free_thread_pools, pools)
+        self._sequence = TokenSequence(context)
         return context
 
-    def cache_stats(self) -> _experts.CacheStats:
-        """The expert cache's counters; all zero without a cache."""
-        if self.ctx is None:
-            raise RuntimeError("the model has been closed")
-        return _experts.cache_stats(self.ctx)
+    @classmethod
+    def from_pretrained(
+        cls,
+        repo_id: str,
+        filename: str | None,
+        additional_files: list[str] | None = None,
+        local_dir: StrPath | None = None,
+        local_dir_use_symlinks: bool | str = "auto",
+        cache_dir: StrPath | None = None,
+        **kwargs: Any,
+    ) -> Llama:
+        """Loads the model on the Hugging Face hub that the glob `filename` matches."""
+        folders = {"local_dir": local_dir, "cache_dir": cache_dir}
+        return cls(model_path=_hub.download(repo_id, filename or "*.gguf", additional_files or (), **folders), **kwargs)
 
     def close(self) -> None:
         """Frees the model, and saves its profile."""
         if hasattr(self, "_stack"):
-            super().close()
+            with self._turns.lock:
+                self._turns.closed = True
+                self._model = self._ctx = self._batch = _Closed()
+                super().close()
             _native.issue_warnings()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), **dataclasses.asdict(self._placement)}
+    def __enter__(self) -> Llama:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> Options:
+        changeable = {"seed": self._seed, "chat_handler": self.chat_handler, "draft_model": self.draft_model}
+        changeable["chat_template_kwargs"] = self.chat_template_kwargs
+        if self.chat_format != self._guessed_format:
+            changeable["chat_format"] = self.chat_format
+        known = {name: value for name, value in self._given.items() if name in SIGNATURE.parameters}
+        return known | changeable | {"model_path": self.model_path}
+
+    # The state, under the names that programs read and write.
+
+    @property
+    def n_tokens(self) -> int:
+        return self._sequence.length
+
+    @n_tokens.setter
+    def n_tokens(self, length: int) -> None:
+        self._sequence.set_length(length)
+
+    @property
+    def input_ids(self) -> Tokens:
+        return self._sequence.tokens
+
+    @input_ids.setter
+    def input_ids(self, tokens: Tokens) -> None:
+        self._sequence.tokens[: len(tokens)] = tokens
+
+    @property
+    def scores(self) -> Floats:
+        if not self._logits_all:
+            return self._unused_scores
+        with self._turns.take():
+            return self._sequence.keep_scores()
+
+    @scores.setter
+    def scores(self, scores: Floats) -> None:
+        self._unused_scores = scores
+
+    @property
+    def eval_logits(self) -> collections.deque[list[float]]:
+        if self._logits_all or not self.n_tokens:
+            return collections.deque(super().eval_logits)
+        with self._turns.take():
+            self._sequence.become(self._input_ids.copy())
+            return collections.deque([self._sequence.logits().tolist()], maxlen=1)
+
+    def cache_stats(self) -> _experts.CacheStats:
+        """The expert cache's counters; all zero without a cache."""
+        with self._turns.lock:
+            return _experts.cache_stats(self.ctx)
+
+    def set_seed(self, seed: int | None) -> None:
+        """None or -1 gives different text every time."""
+        self._seed = RANDOM_SEED if seed is None else int(seed) % 2**32
+
+    def reset(self) -> None:
+        """Forgets the tokens so far."""
+        with self._turns.take():
+            self._sequence.set_length(0)
+            if self._ctx.memory:
+                self._sequence.rewind(0)
+
+    def save_state(self) -> Any:
+        with self._turns.take():
+            return _states.save(self._sequence, self._seed)
+
+    def load_state(self, state: Any) -> None:
+        with self._turns.take():
+            _states.load(self._sequence, state)
+            self.set_seed(state.seed)
+
+    # Generating.
+
+    def eval(self, tokens: Sequence[int]) -> None:
+        """Runs the tokens after those so far."""
+        with self._turns.take():
+            self._sequence.extend(tokens, "all" if self._logits_all else "last")
+
+    @like(Stock.embed)
+    def embed(self, options: Options) -> Any:
+        with self._turns.take(), _native.explaining(RuntimeError):
+            if self.context_params.embeddings:
+                self.reset()
+            return super().embed(**options)
+
+    @like(Stock.sample)
+    def sample(self, options: Options) -> int:
+        with self._turns.take():
+            if not self.n_tokens:
+                raise ValueError("there is nothing to sample after: call eval first")
+            if options["idx"] in (None, self.n_tokens - 1):
+                self._sequence.become(self._input_ids.copy())
+            sampler = self._new_sampler(options | {"temperature": options["temp"]}, self._seed)
+            return sampler.draw(self._sequence, options["idx"])
+
+    @like(Stock.generate)
+    def generate(self, options: Options) -> Generator[int, Sequence[int] | None, None]:
+        def steps() -> Generator[int, Sequence[int] | None, None]:
+            prompt = [*([] if options["reset"] else self._input_ids.tolist()), *options["tokens"]]
+            if not prompt:
+                raise ValueError("generate needs at least one token")
+            sampler = self._new_sampler(options | {"temperature": options["temp"]}, self._seed)
+            room = max(1, self.n_ctx() - len(prompt) + 1)
+            tokens = _generation.generate(self._sequence, prompt, sampler, self._new_speculation(options), max_tokens=room)
+            sent = None
+            while (token := _send(tokens, sent)) is not None:
+                if meets(options["stopping_criteria"], self._sequence):
+                    return
+                sent = yield token
+
+        with self._turns.take():
+            return self._turns.stream(steps())
+
+    @like(Stock.create_completion, "stream_options")
+    def create_completion(self, options: Options) -> Any:
+        with self._turns.take():
+            completion = Completion(self, options)
+            if not options["stream"]:
+                return completion.whole()
+            # Chat handlers pass a stream on without its usage.
+            self._usages[completion.reply.header["id"]] = completion.reply.usage
+            if len(self._usages) > MAX_OPEN_STREAMS:
+                del self._usages[next(iter(self._usages))]
+            return self._turns.stream(completion.chunks())
+
+    @like(Stock.__call__, "stream_options")
+    def __call__(self, options: Options) -> Any:
+        unset = [name for name in ["stream_options"] if options[name] is None]  # a subclass may lack them
+        return self.create_completion(**{name: options[name] for name in options if name not in unset})
+
+    @like(Stock.create_chat_completion, *_handlers.OUR_OPTIONS)
+    def create_chat_completion(self, options: Options) -> Any:
+        options["chat_template_kwargs"] = self.chat_template_kwargs | dict(options["chat_template_kwargs"] or {})
+        with self._turns.take():
+            if not self._uses_own_template(options):
+                return _handlers.chat(self, options)
+            self._template = self._template or Template(self._model, self.metadata["tokenizer.chat_template"])
+            chat = Chat(self, self._template, options)
+            return self._turns.stream(chat.chunks()) if options["stream"] else chat.whole()
+
+    def _uses_own_template(self, options: Options) -> bool:
+        if self.chat_handler or "tokenizer.chat_template" not in self.metadata:
+            return False
+        # The few templates that llama-cpp-python knows by heart keep its prompts, for plain chat.
+        needed = options["tools"] or options["functions"] or options["chat_template_kwargs"]
+        return self.chat_format == OWN_TEMPLATE or bool(needed and self.chat_format == self._guessed_format)
+
+    def _next_seed(self, seed: int | None) -> int:
+        if seed is None and self._seed != RANDOM_SEED:
+            self._seed = random.Random(self._seed).randint(0, 2**32)
+        return self._seed if seed is None else int(seed)
+
+    def _new_sampler(self, options: Mapping[str, Any], seed: int, chat: Any = _native.ffi.NULL) -> Sampler:
+        last_n = self.last_n_tokens_size if self.last_n_tokens_size >= 0 else self.n_ctx()
+        return Sampler(self._model, options, seed=seed, last_n=last_n, chat=chat)
+
+    def _new_speculation(self, options: Mapping[str, Any]) -> Speculation:
+        return Speculation(self._sequence, self.draft_model)
+
+
+def _send(tokens: Generator[int, Sequence[int] | None, None], sent: Sequence[int] | None) -> int | None:
+    try:
+        return tokens.send(sent)
+    except StopIteration:
+        return None
+
+
+# Pickles name the public module, and the rest of llama-cpp-python's layer uses this class.
+Llama.__module__ = _llama_cpp.LlamaState.__module__ = "llamahybrid"
+_llama_cpp.Llama = sys.modules[Stock.__module__].Llama = Llama

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -5,6 +6,9 @@ import sys
 import pytest
 from hypothesis import settings
 from support import ROOT, fixtures
+from support.probe import EXACT
+
+from llamahybrid import Llama
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,6 +36,18 @@ def tiny(tmp_path_factory):
     """tiny("gpt-oss") is the path of a small model with random weights."""
     folder = tmp_path_factory.mktemp("models")
     return lambda name: fixtures.write(name, folder)
+
+
+@pytest.fixture
+def load(tiny):
+    """load("qwen3moe") is a quiet Llama that closes with the test. It takes a path too."""
+    with contextlib.ExitStack() as stack:
+
+        def open_model(model, **arguments):
+            path = model if str(model).endswith(".gguf") else tiny(model)
+            return stack.enter_context(Llama(path, **{"verbose": False, "n_ctx": 1024} | EXACT | arguments))
+
+        yield open_model
 
 
 def public_model(name):

@@ -12,8 +12,12 @@ from support import ROOT
 # Each module may import only from earlier rows, and from its own.
 LAYERS = [
     ["_charts", "_files", "_gguf", "_hardware", "_placement", "_profile"],
+    ["_aliases", "_arguments", "_hub", "_text", "_turns"],
     ["_llama_cpp", "_native"],
-    ["_experts", "_routing", "_synthetic"],
+    ["_checkpoints", "_experts", "_routing", "_sampling", "_sequence", "_states", "_synthetic"],
+    ["_drafting"],
+    ["_generation"],
+    ["_chat", "_chat_request", "_completion", "_handlers", "_reply", "_templates"],
     ["_llama"],
     ["_bench", "_recording"],
     ["_cli", "__init__", "__main__"],

@@ -14,6 +14,7 @@ COMMANDS = {
     "chat": "talk to a model in the terminal",
     "serve": "run llama.cpp's OpenAI-compatible server, with the hybrid cache",
     "bench": "compare the ways to place a model's experts",
+    "run": "run a Python program, with `import llama_cpp` giving this package",
 }
 USER_ERRORS = (ValueError, RuntimeError, OSError, ImportError)
 
@@ -29,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see COMMAND --help")
     args = parser.parse_args(argv)
+    if args.command == "run":  # the program's own warnings and errors are shown as Python shows them
+        importlib.import_module(f"{__name__}.run").main(args.arguments)
+        return
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         importlib.import_module(f"{__name__}.{args.command}").main(args.arguments)

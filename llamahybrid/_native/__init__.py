@@ -1,4 +1,4 @@
-"""Loads the patched llama.cpp: `llama` is its ctypes layer and `lib` our own C functions."""
+"""Loads the patched llama.cpp: `llama` is its ctypes layer; `lib` and `bridge` are our C functions."""
 
 from __future__ import annotations
 
@@ -24,19 +24,20 @@ except ImportError as error:
         "Install the package with `pip install .`, or run scripts/build in a checkout."
     ) from error
 
-__all__ = ["LIBRARY_FOLDER", "ffi", "lib", "llama"]
+__all__ = ["LIBRARY_FOLDER", "bridge", "ffi", "lib", "llama"]
 
 LIBRARY_FOLDER = Path(llama._lib._name).parent
 
 
 def _declarations() -> str:
     header = (resources.files("llamahybrid") / "csrc/llamahybrid.h").read_text(encoding="utf-8")
-    return header.split("// BEGIN CFFI")[1].split("// END CFFI")[0].replace("LLAMA_API ", "")
+    return re.sub(r"\w+_API ", "", header.split("// BEGIN CFFI")[1].split("// END CFFI")[0])
 
 
 ffi: Any = cffi.FFI()
 ffi.cdef(_declarations())
 lib: Any = ffi.dlopen(llama._lib._name)
+bridge: Any = ffi.dlopen(str(next(LIBRARY_FOLDER.glob("*llamahybrid-bridge.*"))))
 
 
 def text(pointer: Any) -> str:

@@ -38,4 +38,12 @@ target_include_directories(llamahybrid-emulated PRIVATE "${CMAKE_CURRENT_BINARY_
 target_compile_definitions(llamahybrid-emulated PRIVATE GGML_BACKEND_SHARED GGML_BACKEND_BUILD)
 target_link_libraries(llamahybrid-emulated PRIVATE ggml)
 
-set(LLAMAHYBRID_TARGETS llamahybrid-emulated PARENT_SCOPE)
+# Chat and sampling need llama.cpp's `common`, which libllama cannot link to.
+file(GLOB bridge_sources CONFIGURE_DEPENDS bridge/*.cpp)
+add_library(llamahybrid-bridge MODULE ${bridge_sources})
+llamahybrid_target(llamahybrid-bridge)
+target_include_directories(llamahybrid-bridge SYSTEM PRIVATE "${LLAMA_DIR}/common")
+target_compile_definitions(llamahybrid-bridge PRIVATE LLAMAHYBRID_BRIDGE)
+target_link_libraries(llamahybrid-bridge PRIVATE llama-common)
+
+set(LLAMAHYBRID_TARGETS llamahybrid-bridge llamahybrid-emulated PARENT_SCOPE)

@@ -4,6 +4,12 @@
 
 #include "llama.h"
 
+#if defined(_WIN32) && defined(LLAMAHYBRID_BRIDGE)
+#define LH_BRIDGE_API __declspec(dllexport)
+#else
+#define LH_BRIDGE_API LLAMA_API
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -11,6 +17,7 @@ extern "C" {
 // BEGIN CFFI
 struct llama_context;
 struct llama_context_params;
+struct llama_model;
 struct llama_model_params;
 
 // The log
@@ -142,6 +149,31 @@ LLAMA_API bool lh_measure_gpu(void * device, struct lh_gpu_rates * out);
 
 // The time that this thread has spent in the CPU's splits, counted from the first call for a context.
 LLAMA_API double lh_cpu_seconds(struct llama_context * ctx);
+
+// Chat and sampling. These are in a library of their own, as they need llama.cpp's `common`.
+// Requests and answers are JSON. An answer is valid until this thread's next one.
+// A failure gives null or -1, with the reason logged.
+
+struct common_chat_templates;
+struct common_sampler;
+struct lh_chat;
+
+// An empty `source` stands for the model's own template.
+LH_BRIDGE_API struct common_chat_templates * lh_new_templates(const struct llama_model * model, const char * source);
+LH_BRIDGE_API void lh_free_templates(struct common_chat_templates * templates);
+LH_BRIDGE_API const char * lh_template_abilities(const struct common_chat_templates * templates);
+
+LH_BRIDGE_API struct lh_chat * lh_new_chat(const struct common_chat_templates * templates, const struct llama_model * model, const char * request);
+LH_BRIDGE_API void lh_free_chat(struct lh_chat * chat);
+LH_BRIDGE_API const char * lh_describe_chat(const struct lh_chat * chat, const int32_t * prompt, size_t n_prompt);
+LH_BRIDGE_API void lh_add_to_chat(struct lh_chat * chat, const char * text, size_t size, int32_t token);
+// What has changed in the message since the last call. Nothing may follow a `complete` call.
+LH_BRIDGE_API const char * lh_parse_chat(struct lh_chat * chat, bool complete);
+
+// `chat`, if not null, adds its grammar.
+LH_BRIDGE_API struct common_sampler * lh_new_sampler(const struct llama_model * model, const char * settings, const struct lh_chat * chat);
+LH_BRIDGE_API void lh_free_sampler(struct common_sampler * sampler);
+LH_BRIDGE_API int32_t lh_sample(struct common_sampler * sampler, struct llama_context * ctx, int row, bool greedy);
 // END CFFI
 
 #ifdef __cplusplus

@@ -13,15 +13,4 @@ inline void warn(const std::string & message) {
     LLAMA_LOG_WARN("%s%s\n", LOG_PREFIX, message.c_str());
 }
 
-// No exception may cross the C API.
-template <typename Work> bool logging_failure(Work work) {
-    try {
-        work();
-        return true;
-    } catch (const std::exception & error) {
-        LLAMA_LOG_ERROR("%s\n", error.what());
-        return false;
-    }
-}
-
 } // namespace lh

@@ -1,12 +1,18 @@
 """Small models with random weights. All are F32 unless their types say otherwise."""
 
+import dataclasses
+from unittest import mock
+
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from llamahybrid import Profile
+from llamahybrid import Profile, _gguf
+from llamahybrid._gguf import read_facts
+from support import LLAMA_CPP
 from llamahybrid._synthetic import Shape, write_model
 
+QWEN_VOCABULARY = LLAMA_CPP / "models/ggml-vocab-qwen35.gguf"
 SHAPES = {
     "qwen35moe": Shape("qwen35moe"),
     "qwen3moe": Shape("qwen3moe"),
@@ -33,8 +39,29 @@ EXPERT_BYTES = 3 * 64 * 32 * 4  # of the F32 shapes, which have 64 experts in al
 def write(name, folder):
     path = folder / f"{name}.gguf"
     if not path.exists():
-        write_model(path, SHAPES[name])
+        if name == "qwen-chat":
+            write_model(path, dataclasses.replace(SHAPES["qwen35moe"], n_vocab=qwen_tokens()), add_vocabulary=add_qwen_vocabulary)
+        else:
+            write_model(path, SHAPES[name])
     return path
+
+
+def qwen_tokens():
+    return read_facts(QWEN_VOCABULARY).n_vocab
+
+
+def add_qwen_vocabulary(writer, _):
+    """Qwen3.5's own tokens and chat template, from upstream's source."""
+    with mock.patch.object(_gguf, "LONGEST_ARRAY_KEPT", 10**6):
+        metadata = read_facts(QWEN_VOCABULARY).metadata
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(metadata["tokenizer.ggml.pre"])
+    writer.add_token_list(tokens := metadata["tokenizer.ggml.tokens"])
+    writer.add_token_types(metadata["tokenizer.ggml.token_type"])
+    writer.add_token_merges(metadata["tokenizer.ggml.merges"])
+    writer.add_eos_token_id(tokens.index("<|im_end|>"))
+    writer.add_add_bos_token(False)
+    writer.add_chat_template((LLAMA_CPP / "models/templates/Qwen3.5-4B.jinja").read_text())
 
 
 def random_profile(path, shape=(4, 16)):
@@ -58,3 +85,19 @@ def write_lora(path, architecture, matrices):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def split(source, path):
+    """The paths of the model's shards."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents(), split_max_tensors=30)
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(name, field.contents(), *field.types)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return sorted(path.parent.glob(f"{path.stem}-0*"))

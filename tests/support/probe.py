@@ -60,12 +60,6 @@ class Probe(Llama):
         shape = (1 if prompt else len(tokens), self.n_vocab())
         return np.ctypeslib.as_array(llama.llama_get_logits(self.ctx), shape).copy()
 
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.close()
-
 
 def relative_error(found, expected):
     return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))

@@ -2,7 +2,7 @@
 #include "cpu/cpu_backend.hpp"
 #include "llama-context.h"
 #include "llamahybrid.h"
-#include "log.hpp"
+#include "failure.hpp"
 
 namespace {
 

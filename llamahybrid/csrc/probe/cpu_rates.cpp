@@ -1,6 +1,6 @@
 // Measures the CPU on experts of Qwen3.6-35B-A3B's shape, too many of them for any cache to hold.
 #include "cpu/miss_op.hpp"
-#include "log.hpp"
+#include "failure.hpp"
 #include "tensor_marks.hpp"
 #include "workload.hpp"
 

@@ -1,6 +1,6 @@
 // Measures a GPU and its link through ordinary ggml calls, so the emulated device gives its modelled rates.
 #include "cache/uploader.hpp"
-#include "log.hpp"
+#include "failure.hpp"
 #include "workload.hpp"
 
 namespace lh {

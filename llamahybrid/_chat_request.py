@@ -1,0 +1,78 @@
+"""What a chat request asks of the template, and what constrains the reply."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llamahybrid._llama_cpp.llama_grammar import LlamaGrammar
+from llamahybrid._templates import Json, Template
+
+
+def schema_of(response_format: Mapping[str, Any] | None) -> Any:
+    kind = (response_format or {}).get("type", "text")
+    if response_format is None or kind == "text":
+        return None
+    if kind not in ("json_object", "json_schema"):
+        raise ValueError(f"response_format's type is {kind!r}, not text, json_object or json_schema")
+    return response_format.get("json_schema", response_format).get("schema") or {"type": "object"}
+
+
+def _tools(options: Mapping[str, Any]) -> tuple[list[Any], str, Json | None]:
+    """The tools; "auto", "none" or "required"; and the function, if one was named."""
+    functions = [{"type": "function", "function": each} for each in options["functions"] or []]
+    tools = functions or list(options["tools"] or [])
+    choice = options["function_call"] or options["tool_choice"] or "auto"
+    if isinstance(choice, str):
+        if choice == "required" and not tools:
+            raise ValueError('tool_choice is "required", and there are no tools')
+        return tools, choice, None
+    name = choice.get("function", choice)["name"]
+    if not (named := [tool["function"] for tool in tools if tool["function"]["name"] == name]):
+        raise ValueError(f"Tool choice '{name}' not found in tools.")
+    return tools, "auto", named[0]
+
+
+def _arguments_schema(function: Json) -> Json:
+    return function.get("parameters") or {"type": "object", "properties": {}}
+
+
+def _calls_schema(functions: list[Json], *, parallel: bool) -> Json:
+    calls, definitions = [], {}
+    for function in functions:
+        arguments = dict(_arguments_schema(function))
+        definitions |= arguments.pop("$defs", {})  # references are from the root
+        properties = {"name": {"const": function["name"]}, "arguments": arguments}
+        calls.append({"type": "object", "properties": properties, "required": list(properties)})
+    limits = {"minItems": 1} if parallel else {"minItems": 1, "maxItems": 1}
+    return {"type": "array", "items": {"anyOf": calls}, "$defs": definitions, **limits}
+
+
+class ChatRequest:
+    def __init__(self, template: Template, options: Mapping[str, Any]) -> None:
+        tools, choice, named = _tools(options)
+        schema = schema_of(options["response_format"])
+        self.template = template.for_tools() if tools else template
+        parallel = options["parallel_tool_calls"]
+        if parallel is None:
+            parallel = self.template.abilities["supports_parallel_tool_calls"]
+        self.named_tool: str = named["name"] if named else ""
+        self.grammar = None if schema else options["grammar"]
+        if named:  # the whole reply is its arguments, so even a weak model makes the call
+            self.grammar = LlamaGrammar.from_json_schema(json.dumps(_arguments_schema(named)))
+        # Such a grammar holds from the first token, so there is no reasoning or call to find.
+        self.verbatim = self.grammar is not None
+
+        self.opening = self.template.call_marker if choice == "required" and not self.verbatim else ""
+        if self.opening:
+            calls = _calls_schema([tool["function"] for tool in tools], parallel=parallel)
+            self.grammar = LlamaGrammar.from_json_schema(json.dumps(calls))
+        self.for_template = {
+            "messages": options["messages"],
+            "tools": tools,
+            "tool_choice": choice,
+            "parallel_tool_calls": bool(parallel),
+            "json_schema": schema,
+            "template_kwargs": ({"enable_thinking": False} if self.verbatim else {}) | options["chat_template_kwargs"],
+        }

@@ -1,0 +1,1 @@
+"""Speculative decoding: a drafter proposes tokens, and the model checks them in one pass."""

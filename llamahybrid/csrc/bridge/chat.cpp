@@ -1,0 +1,97 @@
+// llama.cpp's chat templates and parsers, behind C functions that speak JSON.
+#include "bridge/chat.hpp"
+
+#include "failure.hpp"
+#include "llamahybrid.h"
+#include "log.h"
+
+#include <utility>
+
+namespace {
+
+template <typename Work> const char * answer(Work work) {
+    thread_local std::string text;
+    return lh::logging_failure([&] { text = common_json(work()).dump_safe(); }) ? text.c_str() : nullptr;
+}
+
+common_chat_templates_inputs inputs_of(const common_json & request) {
+    common_chat_templates_inputs inputs;
+    inputs.messages = common_chat_msgs_parse_oaicompat(request.at("messages"));
+    inputs.tools = common_chat_tools_parse_oaicompat(request.at("tools"));
+    inputs.tool_choice = common_chat_tool_choice_parse_oaicompat(request.at("tool_choice").get<std::string>());
+    inputs.parallel_tool_calls = request.at("parallel_tool_calls").get<bool>();
+    inputs.json_schema = request.at("json_schema").is_null() ? "" : request.at("json_schema").dump();
+    inputs.reasoning_format = COMMON_REASONING_FORMAT_DEEPSEEK;
+    inputs.enable_thinking = request.at("template_kwargs").value("enable_thinking", true);
+    for (const auto & item : request.at("template_kwargs").items()) {
+        inputs.chat_template_kwargs[item.key()] = item.value().dump();
+    }
+    return inputs;
+}
+
+} // namespace
+
+common_chat_templates * lh_new_templates(const llama_model * model, const char * source) {
+    common_log_set_verbosity_thold(-1); // it would print what the exceptions say
+    common_chat_templates_ptr templates;
+    lh::logging_failure([&] { templates = common_chat_templates_init(model, source); });
+    return templates.release();
+}
+
+void lh_free_templates(common_chat_templates * templates) {
+    common_chat_templates_free(templates);
+}
+
+const char * lh_template_abilities(const common_chat_templates * templates) {
+    return answer([&] { return common_chat_templates_get_caps(templates); });
+}
+
+lh_chat * lh_new_chat(const common_chat_templates * templates, const llama_model * model, const char * request) {
+    lh_chat * chat = nullptr;
+    lh::logging_failure([&] {
+        chat = new lh_chat{ common_chat_session(templates, llama_model_get_vocab(model), inputs_of(common_json::parse(request))), {}, {} };
+    });
+    return chat;
+}
+
+void lh_free_chat(lh_chat * chat) {
+    delete chat;
+}
+
+const char * lh_describe_chat(const lh_chat * chat, const int32_t * prompt, size_t n_prompt) {
+    return answer([&] {
+        common_params_sampling sampling;
+        chat->session.apply_sampling(sampling);
+        return common_json{
+            { "prompt", chat->session.prompt().str() },
+            { "generation_prompt", chat->session.generation_prompt() },
+            { "stops", chat->session.additional_stops() },
+            { "visible_tokens", sampling.preserved_tokens },
+            { "last_user_message", chat->session.message_delimiters().split({ prompt, prompt + n_prompt }).last_user_message_pos() },
+        };
+    });
+}
+
+void lh_add_to_chat(lh_chat * chat, const char * text, size_t size, int32_t token) {
+    chat->unparsed.append(std::string(text, size), token);
+}
+
+const char * lh_parse_chat(lh_chat * chat, bool complete) {
+    return answer([&] {
+        const common_chat_input added = std::exchange(chat->unparsed, {});
+        const common_chat_msg & message = complete ? chat->session.finish(added) : chat->session.feed(added);
+        common_json changes = common_json::array();
+        for (const auto & diff : common_chat_msg_diff::compute_diffs(chat->reported, message)) {
+            changes.push_back(common_json{
+                { "reasoning_content", diff.reasoning_content_delta },
+                { "content", diff.content_delta },
+                { "call", diff.tool_call_index == std::string::npos ? -1 : int(diff.tool_call_index) },
+                { "id", diff.tool_call_delta.id },
+                { "name", diff.tool_call_delta.name },
+                { "arguments", diff.tool_call_delta.arguments },
+            });
+        }
+        chat->reported = message;
+        return changes;
+    });
+}
