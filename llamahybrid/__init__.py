@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from llamahybrid import _aliases
 from llamahybrid._aliases import install as install
+from llamahybrid._draft_config import DraftConfig as DraftConfig
 from llamahybrid._profile import Profile as Profile
 
 if TYPE_CHECKING:
     from llamahybrid._llama import Llama as Llama
 
 __version__ = "0.1.0"
-_OWN_NAMES = ["Profile", "install"]
+_OWN_NAMES = ["DraftConfig", "Profile", "install"]
 
 
 def __getattr__(name: str) -> Any:

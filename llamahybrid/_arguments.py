@@ -29,9 +29,9 @@ def extended(signature: inspect.Signature, extras: Mapping[str, Any]) -> inspect
     return signature.replace(parameters=parameters)
 
 
-def like(stock: Callable[..., Any], *extras: str) -> Callable[[Callable[[Any, Options], Any]], Callable[..., Any]]:
+def like(stock: Callable[..., Any], **extras: Any) -> Callable[[Callable[[Any, Options], Any]], Callable[..., Any]]:
     """Gives a method the stock one's signature, and hands it the arguments as one dict."""
-    signature = extended(inspect.signature(stock), dict.fromkeys(extras))
+    signature = extended(inspect.signature(stock), extras)
 
     def decorate(method: Callable[[Any, Options], Any]) -> Callable[..., Any]:
         @functools.wraps(stock, assigned=("__name__", "__qualname__", "__doc__"))

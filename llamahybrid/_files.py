@@ -10,7 +10,13 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 StrPath = str | os.PathLike[str]
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("LLAMAHYBRID_CACHE") or user_cache_path("llamahybrid"), name)
 
 
 def read_text(path: StrPath) -> str:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
+import math
 import mmap
 import re
 import struct
@@ -27,6 +29,13 @@ class Tensor:
     path: Path
     offset: int
     size: int  # with the padding after it
+
+    def fingerprint(self) -> str:
+        """Of its shape, its type and some of its values."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            sample = file.read(min(math.prod(self.shape) // 8, self.size, 1 << 16))
+        return hashlib.sha256(repr((self.shape, self.kind)).encode() + sample).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,32 @@ class ModelFacts:
     def n_vocab(self) -> int:
         return len(self.metadata.get("tokenizer.ggml.tokens", ())) or self.number("vocab_size")
 
+    @property
+    def width(self) -> int:
+        return self.number("embedding_length")
+
+    @property
+    def head(self) -> Tensor | None:
+        return self.tensors.get("output.weight") or self.tensors.get("token_embd.weight")
+
+    @property
+    def has_mtp(self) -> bool:
+        return f"blk.{self.n_layer}.nextn.eh_proj.weight" in self.tensors
+
+    @property
+    def recurrent(self) -> bool:
+        return any(part in key for key in self.metadata for part in (".ssm.", ".shortconv.", ".wkv."))
+
+    @property
+    def kv_widths(self) -> tuple[int, int] | None:
+        """Of a token's keys and its values, if every layer has the same."""
+        n_heads = self.metadata.get(f"{self.architecture}.attention.head_count_kv") or self.number("attention.head_count")
+        if isinstance(n_heads, list) or self.number("attention.kv_lora_rank") or not n_heads:
+            return None
+        usual = self.width // self.number("attention.head_count")
+        key, value = (n_heads * (self.number(f"attention.{part}_length") or usual) for part in ("key", "value"))
+        return key, value
+
     @functools.cached_property
     def expert_bytes(self) -> list[int]:
         """By layer."""
@@ -69,10 +104,9 @@ class ModelFacts:
     @functools.cached_property
     def dense_bytes(self) -> int:
         """The weights that every token reads."""
-        head = self.tensors.get("output.weight") or self.tensors.get("token_embd.weight")
         blocks = tuple(f"blk.{layer}." for layer in range(self.n_layer))
         in_blocks = sum(t.size for name, t in self.tensors.items() if name.startswith(blocks))
-        return in_blocks - sum(self.expert_bytes) + (head.size if head else 0)
+        return in_blocks - sum(self.expert_bytes) + (self.head.size if self.head else 0)
 
     def host_layers_for(self, gpu_bytes: float) -> int:
         """The least `n_cpu_moe` that leaves at most this much of the experts on the GPU."""

@@ -9,7 +9,7 @@ from llamahybrid._chat_request import schema_of
 from llamahybrid._completion import wants_usage
 from llamahybrid._llama_cpp import llama_chat_format
 
-OUR_OPTIONS = ("stream_options", "chat_template_kwargs", "parallel_tool_calls")
+OUR_OPTIONS = {"stream_options": None, "chat_template_kwargs": None, "parallel_tool_calls": None, "draft": "auto"}
 
 
 def chat(llm: Any, options: Mapping[str, Any]) -> Any:
@@ -22,7 +22,11 @@ def chat(llm: Any, options: Mapping[str, Any]) -> Any:
     if (options["response_format"] or {}).get("type") == "json_schema":  # handlers know one spelling
         schema = schema_of(options["response_format"])
         arguments["response_format"] = {"type": "json_object", "schema": schema}
-    result = handler(llama=llm, **arguments, **options["chat_template_kwargs"])
+    llm._handlers_draft = options["draft"]  # handlers do not pass it on
+    try:
+        result = handler(llama=llm, **arguments, **options["chat_template_kwargs"])
+    finally:
+        llm._handlers_draft = "auto"
     return _with_usage(result, llm._usages) if options["stream"] and wants_usage(options) else result
 
 

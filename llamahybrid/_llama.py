@@ -15,7 +15,11 @@ from llamahybrid import _arguments, _experts, _generation, _handlers, _hub, _lla
 from llamahybrid._arguments import Options, like
 from llamahybrid._chat import Chat
 from llamahybrid._completion import Completion
-from llamahybrid._drafting.speculation import Speculation
+from llamahybrid._draft_config import AUTO
+from llamahybrid._drafting import drafters
+from llamahybrid._drafting.network import Target
+from llamahybrid._drafting.speculation import DraftStats, Speculation
+from llamahybrid._plan import Plan
 from llamahybrid._files import StrPath
 from llamahybrid._gguf import read_facts
 from llamahybrid._hardware import usable_cores
@@ -31,7 +35,7 @@ from llamahybrid._templates import Template
 from llamahybrid._turns import CLOSED, Turns
 
 PLACEMENT = [field.name for field in dataclasses.fields(Placement)]
-SIGNATURE = _arguments.extended(inspect.signature(Stock.__init__), dict.fromkeys([*PLACEMENT, "chat_template_kwargs"]))
+SIGNATURE = _arguments.extended(inspect.signature(Stock.__init__), dict.fromkeys([*PLACEMENT, "chat_template_kwargs"]) | {"draft": AUTO})
 RANDOM_SEED = _native.llama.LLAMA_DEFAULT_SEED
 OWN_TEMPLATE = "chat_template.default"
 MAX_OPEN_STREAMS = 64
@@ -54,7 +58,8 @@ class Llama(Stock):  # type: ignore[misc]
         self._given = given
         _arguments.check_constructor(given, SIGNATURE.parameters.keys())
         self._placement = Placement(**{name: given.get(name) for name in PLACEMENT})
-        read_facts(model_path)  # names what is wrong with a file better than llama.cpp does
+        self._facts = read_facts(model_path)  # names a file's fault better than llama.cpp does
+        self._draft_config, self._draft_source = drafters.requested(given, self._facts)
 
         stock = given | {"logits_all": False, "draft_model": None}  # it would reserve all the scores
         if self._placement.wants_gpu:
@@ -65,8 +70,10 @@ class Llama(Stock):  # type: ignore[misc]
         try:
             with _native.explaining(ValueError, RuntimeError):
                 super().__init__(os.fspath(model_path), **stock)
-                if self.lora_path and not lib.lh_reserve(as_pointer("struct llama_context", self.ctx)):
-                    raise RuntimeError("cannot make room for the LoRA")
+                target = Target(self._ctx, self.model_params, self._thread_pools, self._stack)
+                self._drafters = drafters.Drafters(self._facts, self._sequence, target, self._draft_config, self._draft_source)
+                if self._ctx.memory and not lib.lh_reserve(as_pointer("struct llama_context", self.ctx)):
+                    raise RuntimeError("cannot make room for the LoRA or the drafter")
         except BaseException:
             self.close()
             raise
@@ -77,6 +84,8 @@ class Llama(Stock):  # type: ignore[misc]
         self._guessed_format = None if given.get("chat_format") else self.chat_format
         self._template: Template | None = None
         self._usages: dict[str, Any] = {}
+        self._handlers_draft = AUTO
+        self.plan = Plan(self._drafters.source and str(self._drafters.source), self._drafters.features)
         _arguments.warn_of_harm(given, self.metadata)
         _native.issue_warnings()
 
@@ -84,13 +93,15 @@ class Llama(Stock):  # type: ignore[misc]
 
     def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:
         self._model_params_memory = _experts.place_weights(self._placement, params)
+        drafters.prepare_model(params, self._draft_source)
         return Model(path_model, params)
 
     def _new_context(self, *, model: Model, params: Any, verbose: bool) -> Any:
+        drafters.prepare_context(params, self._draft_source, self._draft_config)
         with _experts.cache_for_new_context(self._placement, params):
             context = _internals.LlamaContext(model=model, params=params, verbose=verbose)
-        pools = lib.lh_attach_thread_pools(as_pointer("struct llama_context", context.ctx))
-        self._stack.callback(lib.lh_free_thread_pools, pools)
+        self._thread_pools = lib.lh_attach_thread_pools(as_pointer("struct llama_context", context.ctx))
+        self._stack.callback(lib.lh_free_thread_pools, self._thread_pools)
         self._sequence = TokenSequence(context)
         return context
 
@@ -174,6 +185,11 @@ class Llama(Stock):  # type: ignore[misc]
         with self._turns.lock:
             return _experts.cache_stats(self.ctx)
 
+    def draft_stats(self) -> DraftStats:
+        """The drafters' counters; all zero without one."""
+        with self._turns.lock:
+            return self._drafters.tally.stats()
+
     def set_seed(self, seed: int | None) -> None:
         """None or -1 gives different text every time."""
         self._seed = RANDOM_SEED if seed is None else int(seed) % 2**32
@@ -187,11 +203,14 @@ class Llama(Stock):  # type: ignore[misc]
 
     def save_state(self) -> Any:
         with self._turns.take():
-            return _states.save(self._sequence, self._seed)
+            state = _states.save(self._sequence, self._seed)
+            state.drafters = self._drafters.save()
+            return state
 
     def load_state(self, state: Any) -> None:
         with self._turns.take():
             _states.load(self._sequence, state)
+            self._drafters.load(getattr(state, "drafters", {}))
             self.set_seed(state.seed)
 
     # Generating.
@@ -218,7 +237,7 @@ class Llama(Stock):  # type: ignore[misc]
             sampler = self._new_sampler(options | {"temperature": options["temp"]}, self._seed)
             return sampler.draw(self._sequence, options["idx"])
 
-    @like(Stock.generate)
+    @like(Stock.generate, draft=AUTO)
     def generate(self, options: Options) -> Generator[int, Sequence[int] | None, None]:
         def steps() -> Generator[int, Sequence[int] | None, None]:
             prompt = [*([] if options["reset"] else self._input_ids.tolist()), *options["tokens"]]
@@ -226,7 +245,7 @@ class Llama(Stock):  # type: ignore[misc]
                 raise ValueError("generate needs at least one token")
             sampler = self._new_sampler(options | {"temperature": options["temp"]}, self._seed)
             room = max(1, self.n_ctx() - len(prompt) + 1)
-            tokens = _generation.generate(self._sequence, prompt, sampler, self._new_speculation(options), max_tokens=room)
+            tokens = _generation.generate(self._sequence, prompt, sampler, self._new_speculation(options, room), max_tokens=room)
             sent = None
             while (token := _send(tokens, sent)) is not None:
                 if meets(options["stopping_criteria"], self._sequence):
@@ -236,7 +255,7 @@ class Llama(Stock):  # type: ignore[misc]
         with self._turns.take():
             return self._turns.stream(steps())
 
-    @like(Stock.create_completion, "stream_options")
+    @like(Stock.create_completion, stream_options=None, draft=AUTO)
     def create_completion(self, options: Options) -> Any:
         with self._turns.take():
             completion = Completion(self, options)
@@ -248,12 +267,14 @@ class Llama(Stock):  # type: ignore[misc]
                 del self._usages[next(iter(self._usages))]
             return self._turns.stream(completion.chunks())
 
-    @like(Stock.__call__, "stream_options")
+    @like(Stock.__call__, stream_options=None, draft=AUTO)
     def __call__(self, options: Options) -> Any:
-        unset = [name for name in ["stream_options"] if options[name] is None]  # a subclass may lack them
-        return self.create_completion(**{name: options[name] for name in options if name not in unset})
+        for name, default in _handlers.OUR_OPTIONS.items():  # a subclass's method may lack them
+            if name in options and options[name] == default:
+                del options[name]
+        return self.create_completion(**options)
 
-    @like(Stock.create_chat_completion, *_handlers.OUR_OPTIONS)
+    @like(Stock.create_chat_completion, **_handlers.OUR_OPTIONS)
     def create_chat_completion(self, options: Options) -> Any:
         options["chat_template_kwargs"] = self.chat_template_kwargs | dict(options["chat_template_kwargs"] or {})
         with self._turns.take():
@@ -279,8 +300,9 @@ class Llama(Stock):  # type: ignore[misc]
         last_n = self.last_n_tokens_size if self.last_n_tokens_size >= 0 else self.n_ctx()
         return Sampler(self._model, options, seed=seed, last_n=last_n, chat=chat)
 
-    def _new_speculation(self, options: Mapping[str, Any]) -> Speculation:
-        return Speculation(self._sequence, self.draft_model)
+    def _new_speculation(self, options: Mapping[str, Any], max_tokens: int) -> Speculation:
+        draft = self._handlers_draft if options["draft"] == AUTO else options["draft"]
+        return self._drafters.for_call(draft, self.draft_model, max_tokens)
 
 
 def _send(tokens: Generator[int, Sequence[int] | None, None], sent: Sequence[int] | None) -> int | None:

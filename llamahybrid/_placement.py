@@ -16,14 +16,14 @@ MAX_MIB = 1 << 30
 MAX_LAYERS = 1024
 
 
-def check_number(name: str, value: object, most: float, *, whole: bool = False) -> None:
+def check_number(name: str, value: object, most: float, *, least: int = 0, whole: bool = False) -> None:
     if value is None:
         return
     kind = numbers.Integral if whole else numbers.Real
     if isinstance(value, bool) or not isinstance(value, kind):
         raise TypeError(f"{name} must be a {'whole ' if whole else ''}number, not {value!r}")
-    if not 0 <= float(value) <= most:
-        limits = "0 or more" if most == math.inf else f"from 0 to {most}"
+    if not least <= float(value) <= most:
+        limits = f"{least} or more" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be {limits}, not {value}")
 
 

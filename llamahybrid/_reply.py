@@ -46,7 +46,7 @@ class Reply:
         self._max_tokens = min(int(limit), room) if limit and limit > 0 else room
         self._stops = StopStrings(as_list(options["stop"]))
         self._sampler = llm._new_sampler(options, llm._next_seed(options["seed"]), chat)
-        self._speculation = llm._new_speculation(options)
+        self._speculation = llm._new_speculation(options, self._max_tokens)
 
         self.header = {
             "id": f"cmpl-{uuid.uuid4()}",

@@ -180,11 +180,20 @@ class TokenSequence:
     def _decode(self, tokens: Tokens, outputs: Outputs) -> None:
         start, end = self.length, self.length + len(tokens)
         first_output = {"all": start, "last": end - 1, "none": end}["all" if self.scores is not None else outputs]
-        positions = np.arange(start, end, dtype=np.intc)
-        wanted = (positions >= first_output).view(np.int8)
         self.tokens[start:end] = tokens
         self._with_logits = range(0)
         self.version += 1
+        self._run(start, tokens, first_output)
+        self._batch_start, self._with_logits = start, range(first_output, end)
+        if self.scores is not None:
+            for position in range(start, end):
+                self.scores[position] = self.logits(position)
+        for follower in self.followers:
+            follower.decoded(start, tokens)
+
+    def _run(self, position: int, tokens: Tokens, first_output: int) -> None:
+        positions = np.arange(position, position + len(tokens), dtype=np.intc)
+        wanted = (positions >= first_output).view(np.int8)
         batch = llama.llama_batch(
             n_tokens=len(tokens),
             token=tokens.ctypes.data_as(ctypes.POINTER(llama.llama_token)),
@@ -194,12 +203,6 @@ class TokenSequence:
         with explaining(RuntimeError):
             if status := llama.llama_decode(self.ctx, batch):
                 raise RuntimeError(f"llama_decode returned {status}")
-        self._batch_start, self._with_logits = start, range(first_output, end)
-        if self.scores is not None:
-            for position in range(start, end):
-                self.scores[position] = self.logits(position)
-        for follower in self.followers:
-            follower.decoded(start, tokens)
 
     def keep_scores(self) -> Floats:
         """From now on, and by running the sequence again, for what is there."""

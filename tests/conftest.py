@@ -15,9 +15,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def plain_environment(monkeypatch):
+def plain_environment(monkeypatch, tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("LLAMAHYBRID_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("LLAMAHYBRID_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture

@@ -12,14 +12,15 @@ from support import ROOT
 # Each module may import only from earlier rows, and from its own.
 LAYERS = [
     ["_charts", "_files", "_gguf", "_hardware", "_placement", "_profile"],
+    ["_clusters", "_dlra", "_draft_config", "_tensors"],
     ["_aliases", "_arguments", "_hub", "_text", "_turns"],
     ["_llama_cpp", "_native"],
     ["_checkpoints", "_experts", "_routing", "_sampling", "_sequence", "_states", "_synthetic"],
     ["_drafting"],
-    ["_generation"],
+    ["_generation", "_plan"],
     ["_chat", "_chat_request", "_completion", "_handlers", "_reply", "_templates"],
     ["_llama"],
-    ["_bench", "_recording"],
+    ["_bench", "_recording", "_training"],
     ["_cli", "__init__", "__main__"],
 ]
 

@@ -13,7 +13,7 @@ function(llamahybrid_target target)
 endfunction()
 
 # The engine becomes part of libllama, whose internals it uses.
-file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp cache/*.cpp cpu/*.cpp probe/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp cache/*.cpp cpu/*.cpp draft/*.cpp probe/*.cpp)
 list(FILTER engine_sources EXCLUDE REGEX "_avx2")
 add_library(llamahybrid-engine OBJECT ${engine_sources})
 llamahybrid_target(llamahybrid-engine)

@@ -75,6 +75,7 @@ LLAMA_API bool lh_reserve(struct llama_context * ctx);
 
 // Without pools of its own, a context starts threads for every CPU split. Free them after it.
 LLAMA_API void * lh_attach_thread_pools(struct llama_context * ctx);
+LLAMA_API void lh_share_thread_pools(struct llama_context * ctx, void * pools);
 LLAMA_API void lh_free_thread_pools(void * pools);
 
 // The cache
@@ -101,6 +102,49 @@ LLAMA_API bool lh_get_layer_totals(struct llama_context * ctx, int layer, struct
 
 // Saves every open profile that has changed. Safe while other threads decode.
 LLAMA_API void lh_save_profiles(void);
+
+// Drafting. A failure gives false or null, with the reason logged.
+
+// Whether a layer's input, or for -1 the state that an MTP block takes, can be asked for.
+// llama.cpp aborts if it cannot.
+LLAMA_API bool lh_exposes_state(struct llama_context * ctx, int layer);
+
+LLAMA_API bool lh_read_embeddings(const struct llama_model * model, const int32_t * tokens, int n_tokens, float * out);
+
+// Entries at consecutive positions. Each has a token, a row of floats, or both.
+struct lh_draft_batch {
+    int n_entries;
+    int position;
+    int first_output;
+    const int32_t * tokens;
+    const float * rows;
+    int width;
+    bool rows_are_states; // as an MTP context takes them; else they are embeddings
+    bool encode;
+};
+
+LLAMA_API bool lh_run_draft_batch(struct llama_context * ctx, const struct lh_draft_batch * entries);
+
+struct lh_clusters {
+    int count;
+    int size;
+    int width;
+    int n_rows;              // of the head
+    int type;                // of the centroids; a ggml_type
+    const void * centroids;  // [count][width]
+    const float * biases;    // [count]
+    const int32_t * members; // [count][size]
+};
+
+// From now on the context gives no logits, but the head's best row for its last output, or for
+// every one. Free the head after the context.
+struct lh_head;
+LLAMA_API struct lh_head * lh_new_head(struct llama_context * ctx, bool every_row);
+LLAMA_API void lh_free_head(struct lh_head * head);
+LLAMA_API bool lh_load_clusters(struct lh_head * head, const struct lh_clusters * clusters);
+// In the best `count` clusters; 0 reads the whole head.
+LLAMA_API bool lh_search_clusters(struct lh_head * head, int count);
+LLAMA_API int lh_read_choices(struct lh_head * head, int32_t * rows_of_head);
 
 // Routing
 

@@ -32,8 +32,13 @@ bool lh_reserve(llama_context * ctx) {
 void * lh_attach_thread_pools(llama_context * ctx) {
     const int n_decode = llama_n_threads(ctx), n_batch = llama_n_threads_batch(ctx);
     auto * pools = new ThreadPools{ new_pool(n_decode), n_batch == n_decode ? nullptr : new_pool(n_batch) };
-    llama_attach_threadpool(ctx, pools->decode, pools->batch);
+    lh_share_thread_pools(ctx, pools);
     return pools;
+}
+
+void lh_share_thread_pools(llama_context * ctx, void * handle) {
+    const auto * pools = static_cast<const ThreadPools *>(handle);
+    llama_attach_threadpool(ctx, pools->decode, pools->batch);
 }
 
 void lh_free_thread_pools(void * handle) {

@@ -1,0 +1,203 @@
+"""A drafter's weights and its llama.cpp context, with the head and the LoRA that go with them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llamahybrid import _clusters, _tensors
+from llamahybrid._dlra import Lora
+from llamahybrid._draft_config import DraftConfig
+from llamahybrid._drafting import features
+from llamahybrid._drafting.source import Source
+from llamahybrid._files import StrPath
+from llamahybrid._llama_cpp import _internals
+from llamahybrid._native import as_pointer, explaining, ffi, lib, llama
+from llamahybrid._native.model import Model
+from llamahybrid._sequence import Floats, Tokens
+
+MAX_OUTPUTS = 32
+MAX_BATCH = 256  # a larger one would only take VRAM from the cache
+N_TOKENS_COMPARED = 512
+
+
+@dataclass(frozen=True)
+class Target:
+    context: Any
+    model_params: Any
+    thread_pools: Any
+    lifetime: contextlib.ExitStack  # closes before the context does
+
+
+def model_params(source: Source, target_params: Any) -> Any:
+    params = llama.llama_model_params.from_buffer_copy(target_params)
+    params.tensor_buft_overrides = params.kv_overrides = None
+    params.load_mtp = source.kind == "mtp"
+    return params
+
+
+def context_params(source: Source, target_params: Any, target_ctx: Any) -> Any:
+    params = llama.llama_context_default_params()
+    for name in ["n_ctx", "n_threads", "n_threads_batch", "flash_attn_type", "type_k", "type_v", "offload_kqv", "op_offload", "swa_full"]:
+        setattr(params, name, getattr(target_params, name))
+    if source.kind in ("mtp", "assistant"):
+        params.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP
+        for name, *_ in params._fields_:
+            if name.startswith(("rope_", "yarn_")):
+                setattr(params, name, getattr(target_params, name))
+    params.n_batch = params.n_ubatch = MAX_BATCH
+    params.n_outputs_max = MAX_OUTPUTS
+    params.ctx_other = target_ctx
+    return params
+
+
+class Network:
+    def __init__(self, source: Source, target: Target) -> None:
+        self._source, self._target = source, target
+        self._lora_path: StrPath | None = None
+        self._adapter: Any = None
+        self._clusters_key: object = None
+        self._clusters: _clusters.Clusters | None = None
+        self.cluster_obstacle: str | None = None
+        self._choices = ffi.new("int32_t[]", MAX_OUTPUTS)
+        mapping = source.facts.tensors.get("d2t")
+        self._token_of_row = _tensors.values(mapping).ravel() if mapping else None
+
+        with contextlib.ExitStack() as lifetime, explaining(ValueError):
+            self.model = target.context.model
+            if source.path:
+                params = model_params(source, target.model_params)
+                self.model = lifetime.enter_context(contextlib.closing(Model(os.fspath(source.path), params)))
+                _check_vocabulary(self.model, target.context.model, source)
+            lifetime.callback(self._free_parts)
+            self._head = ffi.NULL
+            params = context_params(source, target.context.params, target.context.ctx)
+            self.context = lifetime.enter_context(contextlib.closing(_internals.LlamaContext(model=self.model, params=params)))
+            self.ctx = self.context.ctx
+            self._pointer = as_pointer("struct llama_context", self.ctx)
+            self.n_batch: int = llama.llama_n_batch(self.ctx)
+            lib.lh_share_thread_pools(self._pointer, target.thread_pools)
+            if source.kind != "model":
+                llama.llama_set_embeddings_nextn(self.ctx, True, True)
+            self._head = lib.lh_new_head(self._pointer, source.kind == "dflash")
+            if not self._head:
+                raise ValueError(f"cannot use the drafter {source}")
+            target.lifetime.enter_context(lifetime.pop_all())
+
+    def _free_parts(self) -> None:
+        lib.lh_free_head(self._head)
+        if self._adapter:
+            llama.llama_adapter_lora_free(self._adapter)
+
+    def run(self, position: int, tokens: Sequence[int] | Tokens | None, rows: Floats | None, *, outputs: bool, encode: bool = False) -> None:
+        batch = ffi.new("struct lh_draft_batch *", {"position": position, "encode": encode})
+        if tokens is not None:
+            batch.tokens = kept_tokens = ffi.from_buffer("int32_t[]", np.ascontiguousarray(tokens, np.int32))
+            batch.n_entries = len(kept_tokens)
+        if rows is not None:
+            batch.rows = _kept_rows = ffi.from_buffer("float[]", np.ascontiguousarray(rows, np.float32))
+            batch.n_entries, batch.width = rows.shape
+        batch.first_output = 0 if outputs else batch.n_entries
+        batch.rows_are_states = self.context.params.ctx_type == llama.LLAMA_CONTEXT_TYPE_MTP
+        with explaining(RuntimeError):
+            if not lib.lh_run_draft_batch(self._pointer, batch):
+                raise RuntimeError("the drafter has failed")
+
+    def choices(self) -> list[int]:
+        """The best token after the last output; for DFlash, at every output."""
+        rows = list(self._choices[0 : lib.lh_read_choices(self._head, self._choices)])
+        return rows if self._token_of_row is None else list(self._token_of_row[rows].tolist())
+
+    def states(self, count: int) -> Floats:
+        """Of the last batch's outputs; valid until the next."""
+        width = llama.llama_model_n_embd_out(self.model.model)
+        return np.ctypeslib.as_array(llama.llama_get_embeddings_nextn(self.ctx), (count, width))
+
+    def forget_from(self, position: int) -> None:
+        if not llama.llama_memory_seq_rm(self.context.memory, 0, max(0, position), -1):
+            raise RuntimeError("the drafter cannot take back its draft")
+
+    def use_lora(self, path: StrPath | None) -> bool:
+        """Whether the weights have changed."""
+        if path == self._lora_path:
+            return False
+        adapter = _load_adapter(path, self._source, self.model) if path else None
+        adapters, scales = (llama.llama_adapter_lora_p_ctypes * 1)(adapter), (ctypes.c_float * 1)(1)
+        llama.llama_set_adapters_lora(self.ctx, adapters, int(bool(adapter)), scales)
+        if self._adapter:
+            llama.llama_adapter_lora_free(self._adapter)
+        self._lora_path, self._adapter = path, adapter
+        return True
+
+    def use_clusters(self, config: DraftConfig) -> None:
+        wanted = features.clustered_head(self._source, config, None).active
+        if wanted and self._clusters_key != (key := (config.cluster_path, config.mtp_cluster_size)):
+            self._search(0)
+            self._clusters = self._load_clusters(config)
+            self._clusters_key = key
+        self._search((config.mtp_cluster_topk or self._clusters.topk) if wanted and self._clusters else 0)
+
+    def _search(self, count: int) -> None:
+        with explaining(RuntimeError):
+            if not lib.lh_search_clusters(self._head, min(count, 1 << 30)):
+                raise RuntimeError("cannot build the drafter's head")
+
+    def _load_clusters(self, config: DraftConfig) -> _clusters.Clusters | None:
+        head = self._source.head
+        self.cluster_obstacle = "there are no cluster weights; `llamahybrid draft cluster` makes them"
+        if not (clusters := find_clusters(self._source, config)):
+            return None
+        arrays = _tensors.stored_rows(clusters.centroids), clusters.biases, clusters.members
+        buffers = list(map(ffi.from_buffer, ["char[]", "float[]", "int32_t[]"], arrays))
+        described = [*clusters.members.shape, *head.shape[::-1], clusters.centroids.kind, *buffers]
+        try:
+            with explaining(ValueError):
+                if not lib.lh_load_clusters(self._head, ffi.new("struct lh_clusters *", described)):
+                    raise ValueError("cannot load the clusters")
+        except ValueError as error:
+            if config.cluster_path:
+                raise
+            self.cluster_obstacle = str(error)
+            return None
+        self.cluster_obstacle = None
+        return clusters
+
+
+def find_clusters(source: Source, config: DraftConfig) -> _clusters.Clusters | None:
+    if config.cluster_path:
+        return _clusters.load(Path(config.cluster_path).expanduser(), source.head)
+    if (path := _clusters.default_path(source.head, config.mtp_cluster_size)).exists():
+        return _clusters.load(path, source.head)
+    return _clusters.shipped_with(source.facts)
+
+
+def _check_vocabulary(own: Model, target: Model, source: Source) -> None:
+    if not (llama.llama_vocab_type(own.vocab) and llama.llama_vocab_type(target.vocab)):
+        return
+    # Special tokens, which come last, may be spelled differently within a family.
+    n_shared = min(own.n_vocab(), target.n_vocab()) * 3 // 4
+    for token in range(8, n_shared, max(1, n_shared // N_TOKENS_COMPARED)):
+        if llama.llama_vocab_get_text(own.vocab, token) != llama.llama_vocab_get_text(target.vocab, token):
+            raise ValueError(f"{source.path} is not a drafter for this model: the vocabularies differ at token {token}")
+
+
+def _load_adapter(path: StrPath, source: Source, model: Model) -> Any:
+    lora = Lora.load(Path(path).expanduser(), source.lora_shapes)
+    with tempfile.TemporaryDirectory() as folder, explaining(ValueError):
+        with _tensors.writing(converted := Path(folder, "lora.gguf"), source.facts.architecture) as writer:
+            writer.add_type("adapter")
+            writer.add_string("adapter.type", "lora")
+            for name, (a, b) in zip(source.lora_tensors, lora.pairs, strict=True):
+                writer.add_tensor(f"{name}.lora_a", a)
+                writer.add_tensor(f"{name}.lora_b", b * np.float32(lora.alpha / len(a)))
+        if not (adapter := llama.llama_adapter_lora_init(model.model, os.fsencode(converted))):
+            raise ValueError(f"cannot apply the drafter LoRA {path}")
+    return adapter
