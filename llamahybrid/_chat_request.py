@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from llamahybrid._llama_cpp.llama_grammar import LlamaGrammar
-from llamahybrid._templates import Json, Template
+from llamahybrid._templates import Exchange, Json, Template
 
 
 def schema_of(response_format: Mapping[str, Any] | None) -> Any:
@@ -76,3 +77,9 @@ class ChatRequest:
             "json_schema": schema,
             "template_kwargs": ({"enable_thinking": False} if self.verbatim else {}) | options["chat_template_kwargs"],
         }
+
+
+def prompt_for(template: Template, messages: list[dict[str, str]]) -> str:
+    """Of a plain conversation."""
+    options = collections.defaultdict[str, Any](lambda: None, messages=messages, chat_template_kwargs={})
+    return str(Exchange(template, ChatRequest(template, options).for_template).describe()["prompt"])

@@ -14,6 +14,7 @@ from llamahybrid._placement import check_number
 
 AUTO = "auto"
 LONGEST_DRAFT = 30  # from 32 tokens, a batch's experts travel to the GPU
+USUAL_VOCABULARY_THRESHOLD, USUAL_CLUSTER_SIZE = 32_000, 32
 Threshold = int | Literal["auto"] | None
 
 
@@ -27,8 +28,8 @@ class DraftConfig:
     adaptive: bool = True
     mtp_activation_threshold: Threshold = "auto"
     mtp_shared_kv_prompt_threshold: Threshold = "auto"
-    mtp_cluster_vocab_threshold: int | None = 32_000
-    mtp_cluster_size: int = 32
+    mtp_cluster_vocab_threshold: int | None = USUAL_VOCABULARY_THRESHOLD
+    mtp_cluster_size: int = USUAL_CLUSTER_SIZE
     mtp_cluster_topk: int | None = None
     mtp_min_output_tokens: int | None = 16
     cluster_path: StrPath | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import io
 import os
 import secrets
 import shutil
@@ -19,24 +20,30 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("LLAMAHYBRID_CACHE") or user_cache_path("llamahybrid"), name)
 
 
-def read_text(path: StrPath) -> str:
-    """UTF-8, or UTF-16 or 32 with a byte order mark; with any kind of line ending."""
+def text_lines(path: StrPath, longest: int = 1 << 16) -> Iterator[str]:
+    """UTF-8, or UTF-16 or 32 with a byte order mark; with any kind of line ending.
+
+    A line of more than `longest` characters comes in parts.
+    """
     with Path(path).open("rb") as file:
-        start = file.read(4)
-    encoding = "utf-8-sig"
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        encoding = "utf-32"
-    elif start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        encoding = "utf-16"
-    try:
-        text = Path(path).read_text(encoding=encoding)
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise ValueError(f"{path} is not text: it holds NUL bytes")
-    return text
+        start, encoding = file.peek(4)[:4], "utf-8-sig"
+        if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+            encoding = "utf-32"
+        elif start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            encoding = "utf-16"
+        with io.TextIOWrapper(file, encoding) as text:
+            try:
+                while line := text.readline(longest):
+                    if "\0" in line:
+                        raise ValueError(f"{path} is not text: it holds NUL bytes")
+                    yield line
+            except UnicodeDecodeError as error:
+                fault = error.object[error.start : error.end].hex(" ")
+                raise ValueError(f"{path} is not UTF-8 text (it holds the bytes {fault}); save it as UTF-8") from None
+
+
+def read_text(path: StrPath) -> str:
+    return "".join(text_lines(path))
 
 
 @contextlib.contextmanager

@@ -98,12 +98,16 @@ class Llama(Stock):  # type: ignore[misc]
 
     def _new_context(self, *, model: Model, params: Any, verbose: bool) -> Any:
         drafters.prepare_context(params, self._draft_source, self._draft_config)
+        self._prepare_context(params)
         with _experts.cache_for_new_context(self._placement, params):
             context = _internals.LlamaContext(model=model, params=params, verbose=verbose)
         self._thread_pools = lib.lh_attach_thread_pools(as_pointer("struct llama_context", context.ctx))
         self._stack.callback(lib.lh_free_thread_pools, self._thread_pools)
         self._sequence = TokenSequence(context)
         return context
+
+    def _prepare_context(self, params: Any) -> None:
+        """For subclasses that need more of llama.cpp's parameters."""
 
     @classmethod
     def from_pretrained(
@@ -278,14 +282,18 @@ class Llama(Stock):  # type: ignore[misc]
     def create_chat_completion(self, options: Options) -> Any:
         options["chat_template_kwargs"] = self.chat_template_kwargs | dict(options["chat_template_kwargs"] or {})
         with self._turns.take():
-            if not self._uses_own_template(options):
+            if not (template := self._uses_own_template(options) and self._own_template()):
                 return _handlers.chat(self, options)
-            self._template = self._template or Template(self._model, self.metadata["tokenizer.chat_template"])
-            chat = Chat(self, self._template, options)
+            chat = Chat(self, template, options)
             return self._turns.stream(chat.chunks()) if options["stream"] else chat.whole()
 
+    def _own_template(self) -> Template | None:
+        if not self._template and (source := self.metadata.get("tokenizer.chat_template")):
+            self._template = Template(self._model, source)
+        return self._template
+
     def _uses_own_template(self, options: Options) -> bool:
-        if self.chat_handler or "tokenizer.chat_template" not in self.metadata:
+        if self.chat_handler:
             return False
         # The few templates that llama-cpp-python knows by heart keep its prompts, for plain chat.
         needed = options["tools"] or options["functions"] or options["chat_template_kwargs"]

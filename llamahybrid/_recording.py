@@ -22,11 +22,10 @@ class Recorder(Llama):
         if not self._facts.number("expert_count"):
             raise ValueError(f"{model_path} is a dense model: it has no experts")
         self._record = ffi.new("struct lh_routing *")
-        super().__init__(model_path, n_batch=BATCH, logits_all=True, **arguments)
+        super().__init__(model_path, n_batch=BATCH, logits_all=True, draft=None, **arguments)
 
-    def _new_context(self, *, model: Any, params: Any, verbose: bool) -> Any:
+    def _prepare_context(self, params: Any) -> None:
         lib.lh_record_routing(as_pointer("struct llama_context_params", params), self._record)
-        return super()._new_context(model=model, params=params, verbose=verbose)
 
     def routing_of(self, tokens: Sequence[int]) -> Routing:
         """Starts afresh whenever the context is full."""

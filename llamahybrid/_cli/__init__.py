@@ -7,6 +7,7 @@ import importlib
 import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from llamahybrid import __version__
 
@@ -14,17 +15,25 @@ COMMANDS = {
     "chat": "talk to a model in the terminal",
     "serve": "run llama.cpp's OpenAI-compatible server, with the hybrid cache",
     "bench": "compare the ways to place a model's experts",
+    "draft": "train, tune and evaluate drafters",
     "run": "run a Python program, with `import llama_cpp` giving this package",
 }
 USER_ERRORS = (ValueError, RuntimeError, OSError, ImportError)
 
 
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **texts: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **texts)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="llamahybrid",
         description="Run mixture-of-experts GGUF models that do not fit the GPU.",
         epilog="commands:\n" + "\n".join(f"  {name:8}{does}" for name, does in COMMANDS.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"llamahybrid {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
+from collections.abc import Mapping
 from typing import Any
 
-from llamahybrid._cli import COMMANDS
+from llamahybrid._cli import COMMANDS, Parser
+from llamahybrid._draft_config import DraftConfig
 
 ALL_LAYERS = 1 << 16
 
@@ -16,14 +20,31 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def positive_real(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def _texts(command: str, does: str, example: str) -> dict[str, Any]:
+    return {
+        "prog": f"llamahybrid {command}",
+        "description": f"{does[0].upper()}{does[1:]}.",
+        "epilog": f"example:\n  llamahybrid {command} {example}",
+    }
+
+
 def new_parser(command: str, example: str) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
-        prog=f"llamahybrid {command}",
-        description=COMMANDS[command][0].upper() + COMMANDS[command][1:] + ".",
-        epilog=f"example:\n  llamahybrid {command} {example}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    return Parser(**_texts(command, COMMANDS[command], example))
+
+
+def parser_with_actions(command: str, actions: Mapping[str, tuple[str, str]]) -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """`actions` gives what each does, and an example."""
+    first, (_, example) = next(iter(actions.items()))
+    parser = new_parser(command, f"{first} {example}")
+    add = parser.add_subparsers(dest="action", required=True, metavar="ACTION").add_parser
+    return parser, {name: add(name, help=about[0], **_texts(f"{command} {name}", *about)) for name, about in actions.items()}
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -63,3 +84,15 @@ def add_placement_flags(parser: argparse.ArgumentParser) -> None:
 def placement_arguments(args: argparse.Namespace) -> dict[str, Any]:
     prefixes = ("n_gpu_layers", "n_cpu_moe", "moe_cache_")
     return {name: value for name, value in vars(args).items() if name.startswith(prefixes)}
+
+
+def add_draft_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("drafting").add_argument
+    add("-md", "--drafter", default="auto", metavar="GGUF", help="or auto (default), none, mtp, ngram")
+    add("--spec-draft-n-max", type=int, metavar="N", help="the longest draft")
+    add("--drafter-lora", metavar="DLRA")
+
+
+def draft_config(args: argparse.Namespace, **settings: Any) -> DraftConfig:
+    source = None if args.drafter == "none" else args.drafter
+    return DraftConfig(source, n_max=args.spec_draft_n_max, drafter_lora_path=args.drafter_lora, **settings)

@@ -27,6 +27,9 @@ class Tally:
         self.drafted: list[int] = []  # by position
         self.accepted: list[int] = []
 
+    def clear(self) -> None:
+        self.drafted, self.accepted = [], []
+
     def add_draft(self, length: int) -> None:
         for counts in (self.drafted, self.accepted):
             counts += [0] * (length - len(counts))

@@ -27,13 +27,12 @@ class Probe(Llama):
 
     def __init__(self, path, *, watch=None, **arguments):
         self.watch, self.values, self.nodes, self.position = watch, {}, [], 0
-        defaults = {"n_ctx": 1536, "n_threads": 2, "verbose": False}
+        defaults = {"n_ctx": 1536, "n_threads": 2, "verbose": False, "draft": None}
         super().__init__(path, **defaults | arguments)
 
-    def _new_context(self, *, params, **others):
+    def _prepare_context(self, params):
         if self.watch:
             self._callback = params.cb_eval = llama.ggml_backend_sched_eval_callback(self._see)
-        return super()._new_context(params=params, **others)
 
     def _see(self, tensor, asking, _):
         name = name_of(tensor).decode()

@@ -1,0 +1,1 @@
+"""Making drafters, their LoRAs and their clusters from a GGUF alone."""
