@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import shared
 
-from llamahybrid._recording import Recorder
+from llamahybrid._profiling.recording import Recorder
 from llamahybrid._routing import Routing, replay
 
 RESIDENT, FIRST_TOKENS, REPLY_TOKENS = 0.17, 64, 256

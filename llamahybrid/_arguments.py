@@ -15,7 +15,13 @@ from llamahybrid._placement import check_number
 Options = dict[str, Any]
 # Once arguments of llama-cpp-python; frameworks still pass them.
 RETIRED = {"n_parts", "f16_kv", "device", "low_vram", "mul_mat_q", "n_gqa", "rms_norm_eps"}
-MAX_SIZES = {"n_ctx": 1 << 26, "n_batch": 1 << 26, "n_ubatch": 1 << 26, "n_threads": 512, "n_threads_batch": 512}
+MAX_SIZES = {
+    "n_ctx": 1 << 26,
+    "n_batch": 1 << 26,
+    "n_ubatch": 1 << 26,
+    "n_threads": 512,
+    "n_threads_batch": 512,
+}
 SLOW_BATCH = 32
 
 
@@ -29,7 +35,9 @@ def extended(signature: inspect.Signature, extras: Mapping[str, Any]) -> inspect
     return signature.replace(parameters=parameters)
 
 
-def like(stock: Callable[..., Any], **extras: Any) -> Callable[[Callable[[Any, Options], Any]], Callable[..., Any]]:
+def like(
+    stock: Callable[..., Any], **extras: Any
+) -> Callable[[Callable[[Any, Options], Any]], Callable[..., Any]]:
     """Gives a method the stock one's signature, and hands it the arguments as one dict."""
     signature = extended(inspect.signature(stock), extras)
 
@@ -51,7 +59,9 @@ def like(stock: Callable[..., Any], **extras: Any) -> Callable[[Callable[[Any, O
 
 def check_constructor(given: Mapping[str, Any], known: Collection[str]) -> None:
     for name in sorted(given.keys() - known - RETIRED):
-        hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(name, known, 1))
+        hint = "".join(
+            f"; did you mean {near}?" for near in difflib.get_close_matches(name, known, 1)
+        )
         warnings.warn(f"Llama has no argument {name} and ignores it{hint}", stacklevel=3)
     for name, most in MAX_SIZES.items():
         automatic = name.startswith("n_threads") and given.get(name) == -1
@@ -63,7 +73,9 @@ def check_constructor(given: Mapping[str, Any], known: Collection[str]) -> None:
 
 def warn_of_harm(given: Mapping[str, Any], metadata: Mapping[str, str]) -> None:
     """These two are LangChain's defaults."""
-    if (n_batch := given.get("n_batch") or SLOW_BATCH) < min(SLOW_BATCH, given.get("n_ctx") or math.inf):
+    if (n_batch := given.get("n_batch") or SLOW_BATCH) < min(
+        SLOW_BATCH, given.get("n_ctx") or math.inf
+    ):
         warnings.warn(f"n_batch={n_batch} makes prompts slow; 512 is usual", stacklevel=3)
     trained = float(metadata.get(f"{metadata.get('general.architecture')}.rope.freq_base", 10000))
     if given.get("rope_freq_base") == 10000 != trained:

@@ -23,7 +23,8 @@ def _logprobs(pieces: Sequence[Piece]) -> Json | None:
         return {"token": token, "logprob": logprob, "bytes": None}
 
     content = [
-        entry(ranked.token, ranked.logprob) | {"top_logprobs": [entry(*other) for other in (ranked.top or {}).items()]}
+        entry(ranked.token, ranked.logprob)
+        | {"top_logprobs": [entry(*other) for other in (ranked.top or {}).items()]}
         for piece in pieces
         if (ranked := piece.logprobs)
     ]
@@ -38,7 +39,9 @@ class Chat:
         text = self._exchange.describe()["prompt"] + request.opening
         prompt = llm.tokenize(text.encode(), add_bos=True, special=True)
         facts = self._exchange.describe(prompt)
-        header = llm.tokenize((facts["generation_prompt"] + request.opening).encode(), add_bos=False, special=True)
+        header = llm.tokenize(
+            (facts["generation_prompt"] + request.opening).encode(), add_bos=False, special=True
+        )
         if request.opening:
             self._exchange.add(Piece(prompt[-1], request.opening))
         self._options = {
@@ -64,20 +67,31 @@ class Chat:
             for key, value in delta.items():
                 message[key] = message[key] + value if key in message else value
         if "tool_calls" in message:  # parsed at one go, each call is whole
-            calls = [{key: call[key] for key in ("id", "type", "function")} for call in message["tool_calls"]]
+            calls = [
+                {key: call[key] for key in ("id", "type", "function")}
+                for call in message["tool_calls"]
+            ]
             message |= {"content": message["content"] or None, "tool_calls": calls}
-        choice = {"message": message, "logprobs": _logprobs(pieces), "finish_reason": self._finish_reason()}
+        choice = {
+            "message": message,
+            "logprobs": _logprobs(pieces),
+            "finish_reason": self._finish_reason(),
+        }
         return self._result("chat.completion", choice) | {"usage": self._reply.usage}
 
     def chunks(self) -> Generator[Json, None, None]:
-        def chunk(delta: Json, pieces: Sequence[Piece] = (), finish_reason: str | None = None) -> Json:
+        def chunk(
+            delta: Json, pieces: Sequence[Piece] = (), finish_reason: str | None = None
+        ) -> Json:
             choice = {"delta": delta, "logprobs": _logprobs(pieces), "finish_reason": finish_reason}
             return self._result("chat.completion.chunk", choice)
 
         for number, (deltas, pieces) in enumerate(self._updates(streaming=True)):
             if number == 0:
                 yield chunk({"role": "assistant"})
-            for index, delta in enumerate(deltas or ([{"content": ""}] if _logprobs(pieces) else [])):
+            for index, delta in enumerate(
+                deltas or ([{"content": ""}] if _logprobs(pieces) else [])
+            ):
                 yield chunk(delta, () if index else pieces)
         yield (last := chunk({}, finish_reason=self._finish_reason()))
         if wants_usage(self._options):
@@ -99,13 +113,26 @@ class Chat:
             for piece in pieces:
                 self._exchange.add(piece)
             try:
-                return [delta for change in self._exchange.changes(complete=complete) if (delta := self._delta(change))]
+                return [
+                    delta
+                    for change in self._exchange.changes(complete=complete)
+                    if (delta := self._delta(change))
+                ]
             except ValueError as error:
                 warnings.warn(f"{error}; the rest is given as it is", RuntimeWarning, stacklevel=2)
                 self._verbatim = True
         text = "".join(piece.text for piece in pieces)
         if self._named and (text or not self._n_calls):
-            return [self._delta({"call": 0, "id": "", "name": "" if self._n_calls else self._named, "arguments": text})]
+            return [
+                self._delta(
+                    {
+                        "call": 0,
+                        "id": "",
+                        "name": "" if self._n_calls else self._named,
+                        "arguments": text,
+                    }
+                )
+            ]
         return [{"content": text}] if text else []
 
     def _delta(self, change: Json) -> Json:
@@ -126,4 +153,8 @@ class Chat:
 
     def _result(self, kind: str, choice: Json) -> Json:
         header = self._reply.header
-        return header | {"id": f"chat{header['id']}", "object": kind, "choices": [{"index": 0, **choice}]}
+        return header | {
+            "id": f"chat{header['id']}",
+            "object": kind,
+            "choices": [{"index": 0, **choice}],
+        }

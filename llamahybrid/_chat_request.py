@@ -16,7 +16,9 @@ def schema_of(response_format: Mapping[str, Any] | None) -> Any:
     if response_format is None or kind == "text":
         return None
     if kind not in ("json_object", "json_schema"):
-        raise ValueError(f"response_format's type is {kind!r}, not text, json_object or json_schema")
+        raise ValueError(
+            f"response_format's type is {kind!r}, not text, json_object or json_schema"
+        )
     return response_format.get("json_schema", response_format).get("schema") or {"type": "object"}
 
 
@@ -65,7 +67,9 @@ class ChatRequest:
         # Such a grammar holds from the first token, so there is no reasoning or call to find.
         self.verbatim = self.grammar is not None
 
-        self.opening = self.template.call_marker if choice == "required" and not self.verbatim else ""
+        self.opening = (
+            self.template.call_marker if choice == "required" and not self.verbatim else ""
+        )
         if self.opening:
             calls = _calls_schema([tool["function"] for tool in tools], parallel=parallel)
             self.grammar = LlamaGrammar.from_json_schema(json.dumps(calls))
@@ -75,11 +79,14 @@ class ChatRequest:
             "tool_choice": choice,
             "parallel_tool_calls": bool(parallel),
             "json_schema": schema,
-            "template_kwargs": ({"enable_thinking": False} if self.verbatim else {}) | options["chat_template_kwargs"],
+            "template_kwargs": ({"enable_thinking": False} if self.verbatim else {})
+            | options["chat_template_kwargs"],
         }
 
 
 def prompt_for(template: Template, messages: list[dict[str, str]]) -> str:
     """Of a plain conversation."""
-    options = collections.defaultdict[str, Any](lambda: None, messages=messages, chat_template_kwargs={})
+    options = collections.defaultdict[str, Any](
+        lambda: None, messages=messages, chat_template_kwargs={}
+    )
     return str(Exchange(template, ChatRequest(template, options).for_template).describe()["prompt"])

@@ -29,12 +29,19 @@ class Checkpoint:
     @classmethod
     def take(cls, ctx: int, position: int, flags: int = PARTIAL) -> Checkpoint:
         data = np.empty(llama.llama_state_seq_get_size_ext(ctx, 0, flags), np.uint8)
-        if llama.llama_state_seq_get_data_ext(ctx, byte_pointer(data), data.size, 0, flags) != data.size:
+        if (
+            llama.llama_state_seq_get_data_ext(ctx, byte_pointer(data), data.size, 0, flags)
+            != data.size
+        ):
             raise RuntimeError("cannot copy the context's state")
         return cls(position, data)
 
     def restore(self, ctx: int, flags: int = PARTIAL) -> bool:
-        return bool(llama.llama_state_seq_set_data_ext(ctx, byte_pointer(self.data), self.data.size, 0, flags))
+        return bool(
+            llama.llama_state_seq_set_data_ext(
+                ctx, byte_pointer(self.data), self.data.size, 0, flags
+            )
+        )
 
 
 class Checkpoints:

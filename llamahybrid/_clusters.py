@@ -16,7 +16,16 @@ from llamahybrid._tensors import Type
 
 ARCHITECTURE, VERSION = "head-clusters", 1
 MAX_BYTES = 1 << 30  # Qwen3.6's take 18 MB
-CENTROID_TYPES = (Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q4_K, Type.Q5_K, Type.Q6_K)
+CENTROID_TYPES = (
+    Type.F32,
+    Type.F16,
+    Type.BF16,
+    Type.Q8_0,
+    Type.Q4_0,
+    Type.Q4_K,
+    Type.Q5_K,
+    Type.Q6_K,
+)
 ASSISTANT_TENSORS = ("masked_embd_centroids.weight", "masked_embd_ordering")
 ASSISTANT_TOPK = 32  # Gemma 4's own setting
 
@@ -33,7 +42,14 @@ def default_path(head: Tensor, size: int) -> Path:
     return cache_folder("clusters") / f"{head.fingerprint()}-{size}.gguf"
 
 
-def save(path: StrPath, head: Tensor, centroids: npt.NDArray[np.float32], biases: npt.ArrayLike, members: npt.ArrayLike, topk: int) -> None:
+def save(
+    path: StrPath,
+    head: Tensor,
+    centroids: npt.NDArray[np.float32],
+    biases: npt.ArrayLike,
+    members: npt.ArrayLike,
+    topk: int,
+) -> None:
     with _tensors.writing(path, ARCHITECTURE) as writer:
         writer.add_uint32(f"{ARCHITECTURE}.version", VERSION)
         writer.add_uint32(f"{ARCHITECTURE}.topk", topk)
@@ -49,9 +65,15 @@ def load(path: StrPath, head: Tensor) -> Clusters:
         if Path(path).stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
         facts = read_facts(path)
-        if facts.architecture != ARCHITECTURE or facts.tensors.keys() != {"centroids", "biases", "members"}:
+        if facts.architecture != ARCHITECTURE or facts.tensors.keys() != {
+            "centroids",
+            "biases",
+            "members",
+        }:
             raise ValueError("it is not a file from `llamahybrid draft cluster`")
-        version, topk, made_for = (facts.metadata.get(f"{ARCHITECTURE}.{key}") for key in ("version", "topk", "head"))
+        version, topk, made_for = (
+            facts.metadata.get(f"{ARCHITECTURE}.{key}") for key in ("version", "topk", "head")
+        )
         if version != VERSION:
             raise ValueError(f"it has format version {version}, not {VERSION}")
         if made_for != head.fingerprint():
@@ -69,19 +91,35 @@ def shipped_with(assistant: ModelFacts) -> Clusters | None:
     if not (centroids and ordering and assistant.head):
         return None
     try:
-        return _checked(assistant.head, centroids, np.zeros(centroids.shape[0], np.float32), ordering, ASSISTANT_TOPK)
+        return _checked(
+            assistant.head,
+            centroids,
+            np.zeros(centroids.shape[0], np.float32),
+            ordering,
+            ASSISTANT_TOPK,
+        )
     except ValueError as fault:
         raise ValueError(f"cannot use the clusters in {centroids.path}: {fault}") from None
 
 
-def _checked(head: Tensor, centroids: Tensor, biases: npt.NDArray[np.float32], members: Tensor, topk: int) -> Clusters:
+def _checked(
+    head: Tensor, centroids: Tensor, biases: npt.NDArray[np.float32], members: Tensor, topk: int
+) -> Clusters:
     n_rows, width = head.shape
-    if centroids.shape != (len(biases), width) or centroids.kind not in CENTROID_TYPES or members.kind not in (Type.I32, Type.I64, Type.F32):
+    if (
+        centroids.shape != (len(biases), width)
+        or centroids.kind not in CENTROID_TYPES
+        or members.kind not in (Type.I32, Type.I64, Type.F32)
+    ):
         raise ValueError("its tensors have the wrong shapes or types")
     if width % gguf.GGML_QUANT_SIZES[Type(centroids.kind)][0] or not np.isfinite(biases).all():
         raise ValueError("its centroids or its biases are damaged")
     _tensors.stored_rows(centroids)
     rows = _tensors.values(members).ravel()
-    if len(rows) % len(biases) or len(rows) > 2 * n_rows or not np.array_equal(np.unique(rows), np.arange(n_rows)):
+    if (
+        len(rows) % len(biases)
+        or len(rows) > 2 * n_rows
+        or not np.array_equal(np.unique(rows), np.arange(n_rows))
+    ):
         raise ValueError(f"its clusters do not cover the head's {n_rows} rows")
     return Clusters(centroids, biases, rows.astype(np.int32).reshape(len(biases), -1), topk)

@@ -19,7 +19,9 @@ def prompt_tokens(llm: Any, prompt: str | Sequence[int], suffix: str | None) -> 
         raise TypeError(f"prompt must be a string or a list of tokens, not {type(prompt).__name__}")
     markers = model.token_prefix(), model.token_suffix(), model.token_middle()
     if suffix is not None and min(markers) < 0:
-        warnings.warn("suffix is ignored: this model cannot fill in a middle", RuntimeWarning, stacklevel=2)
+        warnings.warn(
+            "suffix is ignored: this model cannot fill in a middle", RuntimeWarning, stacklevel=2
+        )
         suffix = None
     if isinstance(prompt, str):
         tokens = llm.tokenize(prompt.encode(), add_bos=False, special=True) if prompt else []
@@ -30,7 +32,11 @@ def prompt_tokens(llm: Any, prompt: str | Sequence[int], suffix: str | None) -> 
         # After a newline, which is then dropped, no tokenizer puts a space before the suffix.
         n_dropped = len(newline := llm.tokenize(b"\n", add_bos=False))
         rest = llm.tokenize(b"\n" + suffix.encode(), add_bos=False)
-        rest = rest[n_dropped:] if rest[:n_dropped] == newline else llm.tokenize(suffix.encode(), add_bos=False)
+        rest = (
+            rest[n_dropped:]
+            if rest[:n_dropped] == newline
+            else llm.tokenize(suffix.encode(), add_bos=False)
+        )
         after = [markers[1], *rest]
         tokens = [*(after + before if llm.spm_infill else before + after), markers[2]]
     elif tokens and not isinstance(prompt, str):
@@ -55,14 +61,22 @@ class Completion:
 
     def whole(self) -> Json:
         prompt, echo = self._options["prompt"], self._options["echo"]
-        echoed = self.reply.scored_prompt() if echo and self._options["logprobs"] is not None else []
+        echoed = (
+            self.reply.scored_prompt() if echo and self._options["logprobs"] is not None else []
+        )
         if echoed and echoed[0].token == self._llm.token_bos() and len(echoed) > 1:
-            first = echoed[1].logprobs and dataclasses.replace(echoed[1].logprobs, logprob=None, top=None)
+            first = echoed[1].logprobs and dataclasses.replace(
+                echoed[1].logprobs, logprob=None, top=None
+            )
             echoed[:2] = [dataclasses.replace(echoed[1], logprobs=first)]
         pieces = list(self._pieces())
         text = "".join(piece.text for piece in pieces)
         if echo:
-            spelled = prompt if isinstance(prompt, str) else self._llm.detokenize(prompt).decode(errors="ignore")
+            spelled = (
+                prompt
+                if isinstance(prompt, str)
+                else self._llm.detokenize(prompt).decode(errors="ignore")
+            )
             text = spelled + text
         logprobs = self._logprobs(echoed + pieces, 0 if echo else len(prompt))
         return self._result(text, logprobs, self.reply.finish_reason) | {"usage": self.reply.usage}
@@ -80,7 +94,11 @@ class Completion:
     def _pieces(self) -> Iterator[Piece]:
         for number, piece in enumerate(self.reply.pieces()):
             opens_text = number == 0 and len(self._options["prompt"]) == 0
-            yield dataclasses.replace(piece, text=piece.text.removeprefix(" ")) if opens_text else piece
+            yield (
+                dataclasses.replace(piece, text=piece.text.removeprefix(" "))
+                if opens_text
+                else piece
+            )
 
     def _logprobs(self, pieces: Sequence[Piece], offset: int) -> Json | None:
         if self._options["logprobs"] is None:

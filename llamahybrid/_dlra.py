@@ -47,7 +47,9 @@ class Lora:
                 raise ValueError(f"cannot use the drafter LoRA {path}: {fault}") from None
 
 
-def _check_header(header: bytes, file_size: int, wanted: Shapes | None) -> tuple[int, float, Shapes]:
+def _check_header(
+    header: bytes, file_size: int, wanted: Shapes | None
+) -> tuple[int, float, Shapes]:
     if len(header) < HEADER.size:
         raise ValueError(f"it is shorter than a DLRA file's {HEADER.size}-byte header")
     magic, version, rank, alpha, count, *sizes = HEADER.unpack(header)
@@ -66,7 +68,9 @@ def _check_header(header: bytes, file_size: int, wanted: Shapes | None) -> tuple
     shapes = list(zip(sizes[::2], sizes[1::2], strict=True))
     for name, found, needed in zip(ADAPTERS, shapes, wanted or shapes, strict=True):
         if found != needed:
-            raise ValueError(f"its {name} has the shape (in, out) {found}, and the drafter's {needed}")
+            raise ValueError(
+                f"its {name} has the shape (in, out) {found}, and the drafter's {needed}"
+            )
     return rank, alpha, shapes
 
 

@@ -39,7 +39,9 @@ def text_lines(path: StrPath, longest: int = 1 << 16) -> Iterator[str]:
                     yield line
             except UnicodeDecodeError as error:
                 fault = error.object[error.start : error.end].hex(" ")
-                raise ValueError(f"{path} is not UTF-8 text (it holds the bytes {fault}); save it as UTF-8") from None
+                raise ValueError(
+                    f"{path} is not UTF-8 text (it holds the bytes {fault}); save it as UTF-8"
+                ) from None
 
 
 def read_text(path: StrPath) -> str:

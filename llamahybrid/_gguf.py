@@ -75,16 +75,23 @@ class ModelFacts:
 
     @property
     def recurrent(self) -> bool:
-        return any(part in key for key in self.metadata for part in (".ssm.", ".shortconv.", ".wkv."))
+        return any(
+            part in key for key in self.metadata for part in (".ssm.", ".shortconv.", ".wkv.")
+        )
 
     @property
     def kv_widths(self) -> tuple[int, int] | None:
         """Of a token's keys and its values, if every layer has the same."""
-        n_heads = self.metadata.get(f"{self.architecture}.attention.head_count_kv") or self.number("attention.head_count")
+        n_heads = self.metadata.get(f"{self.architecture}.attention.head_count_kv") or self.number(
+            "attention.head_count"
+        )
         if isinstance(n_heads, list) or self.number("attention.kv_lora_rank") or not n_heads:
             return None
         usual = self.width // self.number("attention.head_count")
-        key, value = (n_heads * (self.number(f"attention.{part}_length") or usual) for part in ("key", "value"))
+        key, value = (
+            n_heads * (self.number(f"attention.{part}_length") or usual)
+            for part in ("key", "value")
+        )
         return key, value
 
     @functools.cached_property
@@ -102,11 +109,34 @@ class ModelFacts:
         return self.number("expert_used_count") / max(1, self.number("expert_count"))
 
     @functools.cached_property
+    def _block_sizes(self) -> list[int]:
+        blocks = tuple(f"blk.{layer}." for layer in range(self.n_layer))
+        return [tensor.size for name, tensor in self.tensors.items() if name.startswith(blocks)]
+
+    @property
+    def n_block_tensors(self) -> int:
+        return len(self._block_sizes)
+
+    @functools.cached_property
     def dense_bytes(self) -> int:
         """The weights that every token reads."""
-        blocks = tuple(f"blk.{layer}." for layer in range(self.n_layer))
-        in_blocks = sum(t.size for name, t in self.tensors.items() if name.startswith(blocks))
-        return in_blocks - sum(self.expert_bytes) + (self.head.size if self.head else 0)
+        return (
+            sum(self._block_sizes) - sum(self.expert_bytes) + (self.head.size if self.head else 0)
+        )
+
+    @property
+    def identity(self) -> str:
+        """Fit for a file name. A model's quantisations share it, as they route alike."""
+        name = str(self.metadata.get("general.name") or self.architecture)
+        shape = [
+            self.architecture,
+            self.number("block_count"),
+            self.number("expert_count"),
+            self.width,
+            self.n_vocab,
+        ]
+        digest = hashlib.sha256(repr([name, *shape]).encode()).hexdigest()[:8]
+        return "-".join([*re.findall(r"[a-z0-9]+", name.lower()[:48]), digest])
 
     def host_layers_for(self, gpu_bytes: float) -> int:
         """The least `n_cpu_moe` that leaves at most this much of the experts on the GPU."""

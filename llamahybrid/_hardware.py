@@ -4,17 +4,78 @@ from __future__ import annotations
 
 import contextlib
 import os
+import platform
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+SYSTEM = Path("/")
+PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}
+
+
+@dataclass(frozen=True)
+class Ram:
+    total: int
+    available: int
+    with_swap: int
+
+
+def _read(path: str) -> str:
+    try:
+        return (SYSTEM / path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _cgroup_limits(*files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for this process's control group and each one above it."""
+    own = Path(_read("proc/self/cgroup").rpartition("0::/")[2].strip())
+    for group in (own, *own.parents):
+        with contextlib.suppress(ValueError):  # "max"
+            numbers = [
+                int(word)
+                for file in files
+                for word in _read(f"sys/fs/cgroup/{group}/{file}").split()
+            ]
+            if numbers and numbers[0] > 0:
+                yield numbers
 
 
 def usable_cores() -> int:
     """Physical cores, within this process's affinity and its container's quota."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
-    with contextlib.suppress(OSError, ValueError):  # no such file, or a quota of "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        limits.append(quota // period)
+        siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        limits.append(len({_read(siblings.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)}))
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        limits += [numbers[0] // numbers[-1] for numbers in _cgroup_limits(*files)]
     return max(1, min(limits))
+
+
+def ram() -> Ram:
+    """Within the container's limit."""
+    memory = psutil.virtual_memory()
+    limits = [
+        numbers[0]
+        for file in ("memory.max", "memory/memory.limit_in_bytes")
+        for numbers in _cgroup_limits(file)
+    ]
+    total = min([memory.total, *limits])
+    return Ram(total, min(total, memory.available), total + psutil.swap_memory().total)
+
+
+def cpu_name() -> str:
+    named = re.search(r"model name\s*: (.*)", _read("proc/cpuinfo"))
+    return named[1] if named else platform.processor() or platform.machine()
+
+
+def gpu_vendor() -> str | None:
+    """By what the system says, whatever this build can use."""
+    if shutil.which("nvidia-smi"):
+        return "NVIDIA"
+    found = {path.read_text().strip() for path in SYSTEM.glob("sys/class/drm/card*/device/vendor")}
+    return next((name for code, name in PCI_VENDORS.items() if code in found), None)

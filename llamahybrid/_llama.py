@@ -8,10 +8,21 @@ import inspect
 import os
 import random
 import sys
+import warnings
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NoReturn
 
-from llamahybrid import _arguments, _experts, _generation, _handlers, _hub, _llama_cpp, _native, _states
+from llamahybrid import (
+    _arguments,
+    _experts,
+    _generation,
+    _handlers,
+    _hub,
+    _llama_cpp,
+    _native,
+    _plan,
+    _states,
+)
 from llamahybrid._arguments import Options, like
 from llamahybrid._chat import Chat
 from llamahybrid._completion import Completion
@@ -19,15 +30,16 @@ from llamahybrid._draft_config import AUTO
 from llamahybrid._drafting import drafters
 from llamahybrid._drafting.network import Target
 from llamahybrid._drafting.speculation import DraftStats, Speculation
-from llamahybrid._plan import Plan
 from llamahybrid._files import StrPath
 from llamahybrid._gguf import read_facts
-from llamahybrid._hardware import usable_cores
 from llamahybrid._llama_cpp import _internals
 from llamahybrid._llama_cpp.llama import Llama as Stock
 from llamahybrid._native import as_pointer, lib
 from llamahybrid._native.model import Model
 from llamahybrid._placement import Placement
+from llamahybrid._planning.dry_run import Subject
+from llamahybrid._planning.machine import Machine
+from llamahybrid._planning.planner import Planner
 from llamahybrid._reply import meets
 from llamahybrid._sampling import Sampler
 from llamahybrid._sequence import Floats, Tokens, TokenSequence
@@ -35,7 +47,10 @@ from llamahybrid._templates import Template
 from llamahybrid._turns import CLOSED, Turns
 
 PLACEMENT = [field.name for field in dataclasses.fields(Placement)]
-SIGNATURE = _arguments.extended(inspect.signature(Stock.__init__), dict.fromkeys([*PLACEMENT, "chat_template_kwargs"]) | {"draft": AUTO})
+SIGNATURE = _arguments.extended(
+    inspect.signature(Stock.__init__),
+    dict.fromkeys([*PLACEMENT, "chat_template_kwargs"]) | {"draft": AUTO},
+)
 RANDOM_SEED = _native.llama.LLAMA_DEFAULT_SEED
 OWN_TEMPLATE = "chat_template.default"
 MAX_OPEN_STREAMS = 64
@@ -57,22 +72,27 @@ class Llama(Stock):  # type: ignore[misc]
         self._turns = Turns()
         self._given = given
         _arguments.check_constructor(given, SIGNATURE.parameters.keys())
-        self._placement = Placement(**{name: given.get(name) for name in PLACEMENT})
+        Placement.of(given)
         self._facts = read_facts(model_path)  # names a file's fault better than llama.cpp does
         self._draft_config, self._draft_source = drafters.requested(given, self._facts)
 
-        stock = given | {"logits_all": False, "draft_model": None}  # it would reserve all the scores
-        if self._placement.wants_gpu:
-            stock.setdefault("n_gpu_layers", -1)
-        for threads in ("n_threads", "n_threads_batch"):
-            stock[threads] = max(given.get(threads) or 0, 0) or usable_cores()
+        settings, plan = self._make_plan(os.fspath(model_path), _plan.users_own(given))
+        self._placement = Placement.of(settings)
+        stock = settings | {
+            "logits_all": False,
+            "draft_model": None,
+        }  # it would reserve all the scores
         _native.set_verbose(given.get("verbose", True))
         try:
             with _native.explaining(ValueError, RuntimeError):
                 super().__init__(os.fspath(model_path), **stock)
                 target = Target(self._ctx, self.model_params, self._thread_pools, self._stack)
-                self._drafters = drafters.Drafters(self._facts, self._sequence, target, self._draft_config, self._draft_source)
-                if self._ctx.memory and not lib.lh_reserve(as_pointer("struct llama_context", self.ctx)):
+                self._drafters = drafters.Drafters(
+                    self._facts, self._sequence, target, self._draft_config, self._draft_source
+                )
+                if self._ctx.memory and not lib.lh_reserve(
+                    as_pointer("struct llama_context", self.ctx)
+                ):
                     raise RuntimeError("cannot make room for the LoRA or the drafter")
         except BaseException:
             self.close()
@@ -85,11 +105,39 @@ class Llama(Stock):  # type: ignore[misc]
         self._template: Template | None = None
         self._usages: dict[str, Any] = {}
         self._handlers_draft = AUTO
-        self.plan = Plan(self._drafters.source and str(self._drafters.source), self._drafters.features)
+        drafter = str(self._drafters.source) if self._drafters.source else None
+        self.plan = dataclasses.replace(plan, drafter=drafter, features=self._drafters.features)
+        for note in plan.notes:
+            warnings.warn(note, RuntimeWarning, stacklevel=2)
         _arguments.warn_of_harm(given, self.metadata)
         _native.issue_warnings()
 
     __init__.__signature__ = SIGNATURE  # type: ignore[attr-defined]
+
+    def _make_plan(self, path: str, given: Options) -> tuple[Options, _plan.Plan]:
+        if given.get("vocab_only"):
+            return given, _plan.Plan("none", "only the vocabulary is loaded")
+        _native.set_verbose(False)
+        others = given.get("lora_path"), getattr(given.get("chat_handler"), "clip_model_path", None)
+        subject = Subject(
+            path,
+            self._facts,
+            self._draft_config,
+            self._draft_source,
+            self._prepare_context,
+            list(filter(None, others)),
+        )
+        given.pop("draft", None)
+        planner = Planner(
+            subject, given, Machine.here(given.get("rpc_servers"), given.get("n_threads"))
+        )
+        settings, plan = _plan.settle(planner, planner.choose())
+        if "draft" in settings:  # the planner has found no room for it
+            self._draft_config, self._draft_source = (
+                dataclasses.replace(self._draft_config, source=None),
+                None,
+            )
+        return settings, plan
 
     def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:
         self._model_params_memory = _experts.place_weights(self._placement, params)
@@ -101,7 +149,9 @@ class Llama(Stock):  # type: ignore[misc]
         self._prepare_context(params)
         with _experts.cache_for_new_context(self._placement, params):
             context = _internals.LlamaContext(model=model, params=params, verbose=verbose)
-        self._thread_pools = lib.lh_attach_thread_pools(as_pointer("struct llama_context", context.ctx))
+        self._thread_pools = lib.lh_attach_thread_pools(
+            as_pointer("struct llama_context", context.ctx)
+        )
         self._stack.callback(lib.lh_free_thread_pools, self._thread_pools)
         self._sequence = TokenSequence(context)
         return context
@@ -122,7 +172,12 @@ class Llama(Stock):  # type: ignore[misc]
     ) -> Llama:
         """Loads the model on the Hugging Face hub that the glob `filename` matches."""
         folders = {"local_dir": local_dir, "cache_dir": cache_dir}
-        return cls(model_path=_hub.download(repo_id, filename or "*.gguf", additional_files or (), **folders), **kwargs)
+        return cls(
+            model_path=_hub.download(
+                repo_id, filename or "*.gguf", additional_files or (), **folders
+            ),
+            **kwargs,
+        )
 
     def close(self) -> None:
         """Frees the model, and saves its profile."""
@@ -140,7 +195,11 @@ class Llama(Stock):  # type: ignore[misc]
         self.close()
 
     def __getstate__(self) -> Options:
-        changeable = {"seed": self._seed, "chat_handler": self.chat_handler, "draft_model": self.draft_model}
+        changeable = {
+            "seed": self._seed,
+            "chat_handler": self.chat_handler,
+            "draft_model": self.draft_model,
+        }
         changeable["chat_template_kwargs"] = self.chat_template_kwargs
         if self.chat_format != self._guessed_format:
             changeable["chat_format"] = self.chat_format
@@ -249,7 +308,13 @@ class Llama(Stock):  # type: ignore[misc]
                 raise ValueError("generate needs at least one token")
             sampler = self._new_sampler(options | {"temperature": options["temp"]}, self._seed)
             room = max(1, self.n_ctx() - len(prompt) + 1)
-            tokens = _generation.generate(self._sequence, prompt, sampler, self._new_speculation(options, room), max_tokens=room)
+            tokens = _generation.generate(
+                self._sequence,
+                prompt,
+                sampler,
+                self._new_speculation(options, room),
+                max_tokens=room,
+            )
             sent = None
             while (token := _send(tokens, sent)) is not None:
                 if meets(options["stopping_criteria"], self._sequence):
@@ -280,7 +345,9 @@ class Llama(Stock):  # type: ignore[misc]
 
     @like(Stock.create_chat_completion, **_handlers.OUR_OPTIONS)
     def create_chat_completion(self, options: Options) -> Any:
-        options["chat_template_kwargs"] = self.chat_template_kwargs | dict(options["chat_template_kwargs"] or {})
+        options["chat_template_kwargs"] = self.chat_template_kwargs | dict(
+            options["chat_template_kwargs"] or {}
+        )
         with self._turns.take():
             if not (template := self._uses_own_template(options) and self._own_template()):
                 return _handlers.chat(self, options)
@@ -297,14 +364,18 @@ class Llama(Stock):  # type: ignore[misc]
             return False
         # The few templates that llama-cpp-python knows by heart keep its prompts, for plain chat.
         needed = options["tools"] or options["functions"] or options["chat_template_kwargs"]
-        return self.chat_format == OWN_TEMPLATE or bool(needed and self.chat_format == self._guessed_format)
+        return self.chat_format == OWN_TEMPLATE or bool(
+            needed and self.chat_format == self._guessed_format
+        )
 
     def _next_seed(self, seed: int | None) -> int:
         if seed is None and self._seed != RANDOM_SEED:
             self._seed = random.Random(self._seed).randint(0, 2**32)
         return self._seed if seed is None else int(seed)
 
-    def _new_sampler(self, options: Mapping[str, Any], seed: int, chat: Any = _native.ffi.NULL) -> Sampler:
+    def _new_sampler(
+        self, options: Mapping[str, Any], seed: int, chat: Any = _native.ffi.NULL
+    ) -> Sampler:
         last_n = self.last_n_tokens_size if self.last_n_tokens_size >= 0 else self.n_ctx()
         return Sampler(self._model, options, seed=seed, last_n=last_n, chat=chat)
 
@@ -313,7 +384,9 @@ class Llama(Stock):  # type: ignore[misc]
         return self._drafters.for_call(draft, self.draft_model, max_tokens)
 
 
-def _send(tokens: Generator[int, Sequence[int] | None, None], sent: Sequence[int] | None) -> int | None:
+def _send(
+    tokens: Generator[int, Sequence[int] | None, None], sent: Sequence[int] | None
+) -> int | None:
     try:
         return tokens.send(sent)
     except StopIteration:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import numbers
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from llamahybrid._files import StrPath
 
@@ -16,7 +17,9 @@ MAX_MIB = 1 << 30
 MAX_LAYERS = 1024
 
 
-def check_number(name: str, value: object, most: float, *, least: int = 0, whole: bool = False) -> None:
+def check_number(
+    name: str, value: object, most: float, *, least: int = 0, whole: bool = False
+) -> None:
     if value is None:
         return
     kind = numbers.Integral if whole else numbers.Real
@@ -43,17 +46,27 @@ class Placement:
         check_number("moe_cache_upload_mib", self.moe_cache_upload_mib, MAX_MIB)
         check_number("moe_cache_cpu_share", self.moe_cache_cpu_share, 1)
         if self.moe_cache_profile and not isinstance(self.moe_cache_profile, str | os.PathLike):
-            raise TypeError(f"moe_cache_profile must be a path, not {self.moe_cache_profile!r}")
+            raise TypeError(
+                f"moe_cache_profile must be a name or a path, not {self.moe_cache_profile!r}"
+            )
         if not isinstance(self.rpc_servers, str | None):
             raise TypeError(f'rpc_servers must be "host:port,...", not {self.rpc_servers!r}')
 
         if self.moe_cache_hybrid and self.moe_cache_cpu_share:
             raise ValueError("moe_cache_hybrid and moe_cache_cpu_share are different modes")
         for name in ("moe_cache_hybrid", "moe_cache_cpu_share", "moe_cache_profile"):
-            if getattr(self, name) and not self.moe_cache_mib:
-                raise ValueError(f"{name} needs a cache: give its size as moe_cache_mib")
-        if not self.hybrid and (self.moe_cache_profile or self.moe_cache_upload_mib is not None):
+            if getattr(self, name) and self.moe_cache_mib == 0:
+                raise ValueError(f"{name} needs a cache, and moe_cache_mib is 0")
+        other_mode = not self.moe_cache_hybrid and (
+            self.moe_cache_hybrid,
+            self.moe_cache_cpu_share,
+        ) != (None, None)
+        if other_mode and (self.moe_cache_profile or self.moe_cache_upload_mib is not None):
             raise ValueError("moe_cache_profile and moe_cache_upload_mib need the hybrid cache")
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Placement:
+        return cls(**{field.name: arguments.get(field.name) for field in fields(cls)})
 
     @property
     def cache_bytes(self) -> int:
@@ -75,14 +88,13 @@ class Placement:
         return Path(self.moe_cache_profile).expanduser() if self.moe_cache_profile else None
 
     @property
-    def wants_gpu(self) -> bool:
-        return bool(self.cache_bytes or self.n_cpu_moe is not None or self.rpc_servers)
+    def wants_cache(self) -> bool:
+        return bool(self.cache_bytes or self.moe_cache_hybrid or self.moe_cache_cpu_share)
 
     @property
     def host_tensor_pattern(self) -> str | None:
-        """Matches the expert tensors that stay in host memory: with a cache, all unless told."""
-        n_layers = MAX_LAYERS if self.n_cpu_moe is None and self.cache_bytes else self.n_cpu_moe
-        if not n_layers:
+        """Matches the expert tensors that stay in host memory."""
+        if not (n_layers := self.n_cpu_moe):
             return None
         layers = r"\d+" if n_layers >= MAX_LAYERS else "|".join(map(str, range(n_layers)))
         return rf"blk\.({layers})\.ffn_(up|down|gate|gate_up)_(ch)?exps"

@@ -14,6 +14,7 @@ from llamahybrid._files import StrPath, replacing
 MAGIC = b"LMCP"
 VERSION = 1
 HEADER = struct.Struct("<4sIII")
+STEADY_SCORE = 100  # of an expert that every token uses
 MAX_SCORES = 1 << 24  # a thousand times Qwen3.6-35B-A3B's
 
 

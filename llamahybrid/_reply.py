@@ -38,7 +38,9 @@ class Reply:
         self._version_with_images = self._sequence.version if self._has_images() else None
 
         if (room := llm.n_ctx() - len(prompt)) <= 0:
-            raise ValueError(f"Requested tokens ({len(prompt)}) exceed context window of {llm.n_ctx()}")
+            raise ValueError(
+                f"Requested tokens ({len(prompt)}) exceed context window of {llm.n_ctx()}"
+            )
         if self.prompt[:2] == [llm.token_bos()] * 2:
             message = "Detected duplicate leading BOS token in prompt: it is added for you"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -55,7 +57,11 @@ class Reply:
         }
         self.tokens: list[int] = []
         self.finish_reason = "length"
-        self.usage = {"prompt_tokens": len(prompt), "completion_tokens": 0, "total_tokens": len(prompt)}
+        self.usage = {
+            "prompt_tokens": len(prompt),
+            "completion_tokens": 0,
+            "total_tokens": len(prompt),
+        }
 
     def pieces(self) -> Iterator[Piece]:
         llm, sequence = self._llm, self._sequence
@@ -67,13 +73,20 @@ class Reply:
         detokenizer = Detokenizer(llm.detokenize, self.prompt, self._visible)
         vocab, criteria = llm._model.vocab, self._options.get("stopping_criteria")
         for token in _generation.generate(
-            sequence, self.prompt, self._sampler, self._speculation, max_tokens=self._max_tokens, marks=self._marks
+            sequence,
+            self.prompt,
+            self._sampler,
+            self._speculation,
+            max_tokens=self._max_tokens,
+            marks=self._marks,
         ):
             if meets(criteria, sequence) or llama.llama_vocab_is_eog(vocab, token):
                 self.finish_reason = "stop"
                 break
             self.tokens.append(token)
-            logprobs = None if self._options["logprobs"] is None else self._rank(token, sequence.logits())
+            logprobs = (
+                None if self._options["logprobs"] is None else self._rank(token, sequence.logits())
+            )
             yield from self._stops.add(Piece(token, detokenizer.add(token), logprobs))
             if self._stops.found:
                 self.finish_reason = "stop"

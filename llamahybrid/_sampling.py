@@ -13,10 +13,7 @@ import numpy as np
 from llamahybrid._native import as_pointer, bridge, explaining, ffi
 from llamahybrid._sequence import TokenSequence
 
-NUMBERS = (
-    "temperature top_k top_p min_p typical_p repeat_penalty frequency_penalty presence_penalty "
-    "mirostat_mode mirostat_tau mirostat_eta"
-).split()
+NUMBERS = ["temperature", "top_k", "top_p", "min_p", "typical_p", "repeat_penalty", "frequency_penalty", "presence_penalty", "mirostat_mode", "mirostat_tau", "mirostat_eta"]
 HUGE = 1e30  # stands for an infinite logit, which would make the probabilities NaN
 
 
@@ -39,11 +36,21 @@ def _settings(options: Mapping[str, Any], n_vocab: int) -> dict[str, Any]:
 
 
 class Sampler:
-    def __init__(self, model: Any, options: Mapping[str, Any], *, seed: int, last_n: int, chat: Any = ffi.NULL) -> None:
+    def __init__(
+        self,
+        model: Any,
+        options: Mapping[str, Any],
+        *,
+        seed: int,
+        last_n: int,
+        chat: Any = ffi.NULL,
+    ) -> None:
         """`options` has the sampling arguments of `create_completion`."""
         settings = _settings(options, model.n_vocab()) | {"seed": seed % 2**32, "last_n": last_n}
         with explaining(ValueError):
-            if not (handle := bridge.lh_new_sampler(model.pointer, json.dumps(settings).encode(), chat)):
+            if not (
+                handle := bridge.lh_new_sampler(model.pointer, json.dumps(settings).encode(), chat)
+            ):
                 raise ValueError("cannot sample with these settings")
         self._handle = ffi.gc(handle, bridge.lh_free_sampler)
         self._greedy = settings["temperature"] == 0
@@ -75,6 +82,10 @@ class Sampler:
         sequence.logits(position)  # raises where llama.cpp would abort
         context = as_pointer("struct llama_context", sequence.ctx)
         with explaining(ValueError):
-            if (token := bridge.lh_sample(self._handle, context, sequence.row(position), self._greedy)) < 0:
+            if (
+                token := bridge.lh_sample(
+                    self._handle, context, sequence.row(position), self._greedy
+                )
+            ) < 0:
                 raise ValueError("cannot draw a token")
         return int(token)

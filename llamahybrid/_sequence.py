@@ -48,7 +48,9 @@ class TokenSequence:
         self.followers: list[Follower] = []
         self.checkpoints = Checkpoints()
         self.n_batch: int = llama.llama_n_batch(self.ctx) if context.memory else 1
-        self.recurrent: bool = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
+        self.recurrent: bool = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(
+            model
+        )
         self._window: int = 0 if context.params.swa_full else llama.llama_model_n_swa(model)
         self._batch_start = 0
         self._with_logits = range(0)  # positions
@@ -66,7 +68,9 @@ class TokenSequence:
         if (wrong := given[(given < 0) | (given >= self.n_vocab)]).size:
             raise ValueError(f"{wrong[0]} is not a token: the vocabulary has {self.n_vocab}")
         if after + len(given) > len(self.tokens):
-            raise ValueError(f"Requested tokens ({after + len(given)}) exceed context window of {len(self.tokens)}")
+            raise ValueError(
+                f"Requested tokens ({after + len(given)}) exceed context window of {len(self.tokens)}"
+            )
         return given.astype(np.intc)
 
     def has_logits(self, position: int) -> bool:
@@ -89,7 +93,9 @@ class TokenSequence:
     def set_length(self, length: int) -> None:
         """For programs that cut the sequence short, or have added to the memory themselves."""
         if length != self.length:
-            self.embedded_until = length if length > self.length else min(length, self.embedded_until)
+            self.embedded_until = (
+                length if length > self.length else min(length, self.embedded_until)
+            )
             self.length, self._with_logits = length, range(0)
             self.version += 1
             self.checkpoints.newest_within(length)
@@ -97,7 +103,11 @@ class TokenSequence:
     def become(self, prompt: Sequence[int] | Tokens, marks: Iterable[int] = ()) -> None:
         """Runs only what is not there already. A later prompt is likely to diverge at a mark."""
         shared = shared_prefix(self.tokens[: self.length], prompt)
-        if shared == len(prompt) == self.length and self.has_logits(shared - 1) and self._n_held() >= shared:
+        if (
+            shared == len(prompt) == self.length
+            and self.has_logits(shared - 1)
+            and self._n_held() >= shared
+        ):
             return
         self.checked(prompt[shared:], after=shared)
         self.rewind(min(shared, len(prompt) - 1))
@@ -110,7 +120,12 @@ class TokenSequence:
                     self.checkpoints.add(Checkpoint.take(self.ctx, mark))
         self.extend(prompt[self.length :], "last")
 
-    def extend(self, tokens: Sequence[int] | Tokens, outputs: Outputs, after_batch: Callable[[range], None] | None = None) -> None:
+    def extend(
+        self,
+        tokens: Sequence[int] | Tokens,
+        outputs: Outputs,
+        after_batch: Callable[[range], None] | None = None,
+    ) -> None:
         added = self.checked(tokens, after=self.length)
         for start in range(0, len(added), self.n_batch):
             self.settle()
@@ -151,7 +166,9 @@ class TokenSequence:
             checkpoint = self.checkpoints.newest_within(position)
             position = checkpoint.position if checkpoint else 0
             self.length, self._with_logits = min(self.length, position), range(0)
-            if not (position and checkpoint and checkpoint.restore(self.ctx) and self._cut(position)):
+            if not (
+                position and checkpoint and checkpoint.restore(self.ctx) and self._cut(position)
+            ):
                 self.length = position = 0
                 llama.llama_memory_clear(memory, self.recurrent)
         self.set_length(position)
@@ -167,7 +184,9 @@ class TokenSequence:
     def _window_reaches(self, position: int) -> bool:
         if not self._window or self.recurrent:
             return True
-        return bool(llama.llama_memory_seq_pos_min(self._memory(), 0) <= max(0, position - self._window))
+        return bool(
+            llama.llama_memory_seq_pos_min(self._memory(), 0) <= max(0, position - self._window)
+        )
 
     def _memory(self) -> Any:
         if not (memory := llama.llama_get_memory(self.ctx)):
@@ -179,7 +198,9 @@ class TokenSequence:
 
     def _decode(self, tokens: Tokens, outputs: Outputs) -> None:
         start, end = self.length, self.length + len(tokens)
-        first_output = {"all": start, "last": end - 1, "none": end}["all" if self.scores is not None else outputs]
+        first_output = {"all": start, "last": end - 1, "none": end}[
+            "all" if self.scores is not None else outputs
+        ]
         self.tokens[start:end] = tokens
         self._with_logits = range(0)
         self.version += 1

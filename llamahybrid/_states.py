@@ -19,7 +19,9 @@ def save(sequence: TokenSequence, seed: int) -> Any:
     size = llama.llama_state_get_data(sequence.ctx, byte_pointer(data), data.size)
     no_scores = np.empty((0, sequence.n_vocab), np.float32)
     scores = no_scores if sequence.scores is None else sequence.scores[: sequence.length].copy()
-    state = LlamaState(sequence.tokens.copy(), scores, sequence.length, data[:size].tobytes(), size, seed)
+    state = LlamaState(
+        sequence.tokens.copy(), scores, sequence.length, data[:size].tobytes(), size, seed
+    )
     # Plain values, as users pickle states. Without it, the next turn of a chat would start again.
     state.checkpoints = [(kept.position, kept.data) for kept in sequence.checkpoints.kept[-1:]]
     return state
@@ -27,7 +29,9 @@ def save(sequence: TokenSequence, seed: int) -> Any:
 
 def load(sequence: TokenSequence, state: Any) -> None:
     if state.n_tokens > len(sequence.tokens):
-        raise ValueError(f"the state has {state.n_tokens} tokens, and n_ctx is {len(sequence.tokens)}")
+        raise ValueError(
+            f"the state has {state.n_tokens} tokens, and n_ctx is {len(sequence.tokens)}"
+        )
     sequence.rewind(0)
     data = np.frombuffer(state.llama_state, np.uint8)
     with explaining(RuntimeError):

@@ -40,7 +40,11 @@ TOOL_PRELUDE = """
 {%- set messages = lh.messages -%}
 """
 MARKER = "<tool_call>"
-MARKER_TOKENS = (MARKER, "<|tool_call|>", "[TOOL_CALLS]")  # a model may have been trained on one of these
+MARKER_TOKENS = (
+    MARKER,
+    "<|tool_call|>",
+    "[TOOL_CALLS]",
+)  # a model may have been trained on one of these
 
 
 def _answer(pointer: Any, failure: str) -> Any:
@@ -64,10 +68,16 @@ class Template:
         self.call_marker = ""  # set where the prelude has given the template its tool calls
         self.marker_tokens: set[int] = set()
         with explaining(ValueError):
-            if not (handle := bridge.lh_new_templates(model.pointer, source.encode() if replaces_own else b"")):
+            if not (
+                handle := bridge.lh_new_templates(
+                    model.pointer, source.encode() if replaces_own else b""
+                )
+            ):
                 raise ValueError("cannot read the model's chat template; give a chat_format")
             self.handle = ffi.gc(handle, bridge.lh_free_templates)
-            self.abilities: Json = _answer(bridge.lh_template_abilities(handle), "cannot try the template")
+            self.abilities: Json = _answer(
+                bridge.lh_template_abilities(handle), "cannot try the template"
+            )
 
     @functools.cached_property
     def _with_prelude(self) -> Template:
@@ -104,4 +114,6 @@ class Exchange:
 
     def changes(self, *, complete: bool) -> list[Json]:
         with explaining(ValueError):
-            return list(_answer(bridge.lh_parse_chat(self.handle, complete), "cannot parse the reply"))
+            return list(
+                _answer(bridge.lh_parse_chat(self.handle, complete), "cannot parse the reply")
+            )

@@ -43,13 +43,18 @@ def add_matrix(writer: gguf.GGUFWriter, name: str, matrix: npt.NDArray[Any], kin
     """As F16 if its rows do not divide into the type's blocks."""
     if matrix.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
         kind = Type.F16
-    writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(matrix, np.float32), kind), raw_dtype=kind)
+    writer.add_tensor(
+        name, gguf.quantize(np.ascontiguousarray(matrix, np.float32), kind), raw_dtype=kind
+    )
 
 
 @contextlib.contextmanager
 def writing(path: StrPath, architecture: str) -> Iterator[gguf.GGUFWriter]:
     """The file appears, whole, at the end of the block."""
-    with replacing(path) as temporary, contextlib.closing(gguf.GGUFWriter(temporary, architecture)) as writer:
+    with (
+        replacing(path) as temporary,
+        contextlib.closing(gguf.GGUFWriter(temporary, architecture)) as writer,
+    ):
         yield writer
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

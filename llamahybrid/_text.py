@@ -26,7 +26,12 @@ class Piece:
 
 
 class Detokenizer:
-    def __init__(self, detokenize: Callable[..., bytes], before: Sequence[int] = (), visible: Container[int] = ()) -> None:
+    def __init__(
+        self,
+        detokenize: Callable[..., bytes],
+        before: Sequence[int] = (),
+        visible: Container[int] = (),
+    ) -> None:
         """`visible` holds the special tokens that are to be spelled out."""
         self._detokenize, self._visible = detokenize, visible
         self._before = list(before[-CONTEXT_TOKENS:])

@@ -46,7 +46,9 @@ class Turns:
         self._renew(key := object())
         return self._step_through(items, key)
 
-    def _step_through(self, items: Generator[Item, Any, None], key: object) -> Generator[Item, Any, None]:
+    def _step_through(
+        self, items: Generator[Item, Any, None], key: object
+    ) -> Generator[Item, Any, None]:
         sent = None
         try:
             while True:

@@ -25,7 +25,17 @@ KIT, WORK = ROOT / "build/gpu-kit", ROOT / "build/gpu-check"
 PACKAGES = WORK / "packages"
 BUILD_NEEDS = ["scikit-build-core", "patch-ng"]
 # What a chat or a benchmark imports; the hub's client and its many needs are left out.
-RUN_NEEDS = ["cffi", "numpy", "platformdirs", "psutil", "rich", "diskcache", "jinja2", "typing-extensions", "gguf"]
+RUN_NEEDS = [
+    "cffi",
+    "numpy",
+    "platformdirs",
+    "psutil",
+    "rich",
+    "diskcache",
+    "jinja2",
+    "typing-extensions",
+    "gguf",
+]
 UNBUILT = re.compile(
     r"^src/(examples|docs|vendor/llama\.cpp/(models|tests|examples|conversion|gguf-py))(/|$)"
 )

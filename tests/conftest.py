@@ -46,7 +46,9 @@ def load(tiny):
 
         def open_model(model, **arguments):
             path = model if str(model).endswith(".gguf") else tiny(model)
-            return stack.enter_context(Llama(path, **{"verbose": False, "n_ctx": 1024} | EXACT | arguments))
+            return stack.enter_context(
+                Llama(path, **{"verbose": False, "n_ctx": 1024} | EXACT | arguments)
+            )
 
         yield open_model
 

@@ -10,7 +10,7 @@ from support.processes import run_command, run_python
 
 from llamahybrid._gguf import read_facts
 from llamahybrid._native import devices, rates
-from llamahybrid._recording import Recorder
+from llamahybrid._profiling.recording import Recorder
 from llamahybrid._routing import Routing, replay
 
 SHORT = ["--expert-mib", 6, "-p", 64, "-n", 16, "-r", 2]

@@ -12,15 +12,16 @@ from support import ROOT
 # Each module may import only from earlier rows, and from its own.
 LAYERS = [
     ["_charts", "_files", "_gguf", "_hardware", "_placement", "_profile"],
-    ["_clusters", "_dlra", "_draft_config", "_tensors"],
+    ["_clusters", "_dlra", "_costs", "_draft_config", "_profile_store", "_tensors", "_traces"],
     ["_aliases", "_arguments", "_hub", "_text", "_turns"],
     ["_llama_cpp", "_native"],
     ["_checkpoints", "_experts", "_routing", "_sampling", "_sequence", "_states", "_synthetic"],
     ["_drafting"],
+    ["_planning"],
     ["_generation", "_plan"],
     ["_chat", "_chat_request", "_completion", "_handlers", "_reply", "_templates"],
     ["_llama"],
-    ["_bench", "_recording", "_training"],
+    ["_bench", "_profiling", "_training"],
     ["_cli", "__init__", "__main__"],
 ]
 

@@ -4,13 +4,13 @@ import itertools
 
 import numpy as np
 import pytest
+from llamahybrid.llama_speculative import LlamaPromptLookupDecoding
 from support import fixtures
 from support.probe import random_tokens
 from support.processes import run_python
 from support.scripted import GREEDY, NO_ENDING, saying, text_of
 
 from llamahybrid import LlamaGrammar, LogitsProcessorList, StoppingCriteriaList
-from llamahybrid.llama_speculative import LlamaPromptLookupDecoding
 
 PLAIN = {"max_tokens": 24, **GREEDY, **NO_ENDING}
 
@@ -18,13 +18,19 @@ PLAIN = {"max_tokens": 24, **GREEDY, **NO_ENDING}
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_stop_string_may_span_tokens(stream, load):
     llm = load("qwen3moe")
-    assert text_of(llm("x", stream=stream, stop=["STOP", "é!"], **saying(llm, "a ST café! STOP"))) == "a ST caf"
+    assert (
+        text_of(llm("x", stream=stream, stop=["STOP", "é!"], **saying(llm, "a ST café! STOP")))
+        == "a ST caf"
+    )
 
 
 def test_finish_reasons_and_usage(load):
     llm = load("qwen3moe", n_ctx=256)
     ended, cut = llm("abc", **saying(llm, "12")), llm("x" * 250, **PLAIN)
-    assert (ended["choices"][0]["finish_reason"], ended["usage"]["completion_tokens"]) == ("stop", 2)
+    assert (ended["choices"][0]["finish_reason"], ended["usage"]["completion_tokens"]) == (
+        "stop",
+        2,
+    )
     assert (cut["choices"][0]["finish_reason"], cut["usage"]["total_tokens"]) == ("length", 256)
 
 
@@ -51,7 +57,9 @@ def test_logprobs_are_those_of_the_scores_and_need_no_room_for_them(load):
 def test_streamed_logprobs_are_the_same(load):
     llm = load("qwen3moe")
     whole = llm("xyz", logprobs=2, **PLAIN)["choices"][0]["logprobs"]
-    *chunks, _ = (chunk["choices"][0]["logprobs"] for chunk in llm("xyz", logprobs=2, stream=True, **PLAIN))
+    *chunks, _ = (
+        chunk["choices"][0]["logprobs"] for chunk in llm("xyz", logprobs=2, stream=True, **PLAIN)
+    )
     for column in ("tokens", "text_offset", "token_logprobs"):
         assert [chunk[column][0] for chunk in chunks] == pytest.approx(whole[column], abs=1e-4)
 
@@ -65,22 +73,38 @@ print(ascii(llm("x", max_tokens=32, temperature=2, logit_bias={256: -99, 258: -9
 
 @pytest.mark.parametrize(
     ("model", "call", "repeats"),
-    [({}, {}, False), ({"seed": -1}, {}, False), ({"seed": 7}, {"seed": -1}, False), ({"seed": 0}, {}, True), ({}, {"seed": 7}, True)],
+    [
+        ({}, {}, False),
+        ({"seed": -1}, {}, False),
+        ({"seed": 7}, {"seed": -1}, False),
+        ({"seed": 0}, {}, True),
+        ({}, {"seed": 7}, True),
+    ],
 )
 def test_only_a_given_seed_repeats_between_processes(model, call, repeats, tiny):
-    first, second = (run_python(SAMPLE, tiny("qwen3moe"), model, call, check=True).stdout for _ in range(2))
+    first, second = (
+        run_python(SAMPLE, tiny("qwen3moe"), model, call, check=True).stdout for _ in range(2)
+    )
     assert (first == second) == repeats
 
 
 def test_a_grammar_holds(load):
     grammar = LlamaGrammar.from_string('root ::= ("yes" | "no") "!"')
     for temperature in (0, 1):
-        assert text_of(load("qwen3moe")("x", grammar=grammar, temperature=temperature)) in ("yes!", "no!")
+        assert text_of(load("qwen3moe")("x", grammar=grammar, temperature=temperature)) in (
+            "yes!",
+            "no!",
+        )
 
 
 @pytest.mark.parametrize(
     ("grammar", "message"),
-    [("root := x", "expecting ::="), ("root ::= x", "Undefined rule"), ('other ::= "x"', "root"), ('root ::= root "x"', "left recursion")],
+    [
+        ("root := x", "expecting ::="),
+        ("root ::= x", "Undefined rule"),
+        ('other ::= "x"', "root"),
+        ('root ::= root "x"', "left recursion"),
+    ],
 )
 def test_a_wrong_grammar_gets_the_parsers_message(grammar, message, load):
     with pytest.raises(ValueError, match=message):
@@ -100,10 +124,21 @@ def test_callbacks_see_the_tokens_so_far_and_real_logits(load):
         seen.append((tokens.tolist(), int(scores.argmax())))
         return scores
 
-    stop = StoppingCriteriaList([lambda tokens, logits: seen[-1] == (tokens.tolist(), logits.argmax()) and len(tokens) == 5])
-    result = llm([1, 2], logits_processor=LogitsProcessorList([note]), stopping_criteria=stop, max_tokens=9, **GREEDY)
+    stop = StoppingCriteriaList(
+        [lambda tokens, logits: seen[-1] == (tokens.tolist(), logits.argmax()) and len(tokens) == 5]
+    )
+    result = llm(
+        [1, 2],
+        logits_processor=LogitsProcessorList([note]),
+        stopping_criteria=stop,
+        max_tokens=9,
+        **GREEDY,
+    )
     assert [tokens for tokens, _ in seen[1:]] == [[*tokens, best] for tokens, best in seen[:-1]]
-    assert (result["choices"][0]["finish_reason"], result["usage"]["completion_tokens"]) == ("stop", 3)
+    assert (result["choices"][0]["finish_reason"], result["usage"]["completion_tokens"]) == (
+        "stop",
+        3,
+    )
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])
@@ -152,7 +187,10 @@ def test_tokens_sent_to_generate_join_the_text(load):
 def test_a_suffix_uses_the_models_own_markers(granite, load):
     llm = load(granite)
     llm("def add(a, b):\n", suffix="\nprint(add(1, 2))", max_tokens=1)
-    assert llm.detokenize(llm._input_ids, special=True) == b"<fim_prefix>def add(a, b):\n<fim_suffix>\nprint(add(1, 2))<fim_middle>"
+    assert (
+        llm.detokenize(llm._input_ids, special=True)
+        == b"<fim_prefix>def add(a, b):\n<fim_suffix>\nprint(add(1, 2))<fim_middle>"
+    )
 
 
 def test_embeddings_of_several_texts_are_those_of_each(load):
@@ -163,7 +201,9 @@ def test_embeddings_of_several_texts_are_those_of_each(load):
 
 def test_a_lora_changes_the_text(load, tmp_path):
     lora = fixtures.write_lora(tmp_path / "lora.gguf", "qwen3moe", {"output.weight": (320, 64)})
-    assert text_of(load("qwen3moe", lora_path=str(lora))("x", **PLAIN)) != text_of(load("qwen3moe")("x", **PLAIN))
+    assert text_of(load("qwen3moe", lora_path=str(lora))("x", **PLAIN)) != text_of(
+        load("qwen3moe")("x", **PLAIN)
+    )
 
 
 @pytest.mark.parametrize(

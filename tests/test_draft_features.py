@@ -16,7 +16,9 @@ PROMPT = random_tokens(100)
 
 
 def fixed(source="auto", **settings):
-    return DraftConfig(source, **{"adaptive": False, "n_max": 2, "mtp_min_output_tokens": None} | settings)
+    return DraftConfig(
+        source, **{"adaptive": False, "n_max": 2, "mtp_min_output_tokens": None} | settings
+    )
 
 
 @pytest.fixture
@@ -38,26 +40,39 @@ def test_activations_reach_a_trained_drafter_from_the_threshold_on(load, runs):
         runs.clear()
         llm = load("mtp", draft=fixed(mtp_activation_threshold=threshold))
         found[threshold] = drafts_of(llm, PROMPT)
-        assert runs[0][1].any() == llm.plan.features["target activations"].active == (threshold == 64)
+        assert (
+            runs[0][1].any() == llm.plan.features["target activations"].active == (threshold == 64)
+        )
     assert found[64] != found[65] and "64 is below 65" in str(llm.plan)
 
 
 @pytest.mark.parametrize("width", [32, 96])
-def test_activations_are_cut_or_padded_for_a_drafter_without_a_projection(width, load, runs, tmp_path):
+def test_activations_are_cut_or_padded_for_a_drafter_without_a_projection(
+    width, load, runs, tmp_path
+):
     path = drafters.dense(tmp_path / "small.gguf", width)
     without = drafts_of(load("qwen3moe", draft=fixed(path, mtp_activation_threshold=65)), PROMPT)
     runs.clear()
-    assert drafts_of(load("qwen3moe", draft=fixed(path, mtp_activation_threshold=64)), PROMPT) != without
+    assert (
+        drafts_of(load("qwen3moe", draft=fixed(path, mtp_activation_threshold=64)), PROMPT)
+        != without
+    )
     added = runs[0][1] - _tensors.values(read_facts(path).tensors["token_embd.weight"], PROMPT)
     assert added[1:, :64].all() and not added[:, 64:].any()
 
 
 @pytest.mark.parametrize("flash_attn", [False, True])
-def test_shared_kv_spares_the_prompt_and_is_exact_for_the_first_layers(flash_attn, tiny, load, runs, tmp_path):
+def test_shared_kv_spares_the_prompt_and_is_exact_for_the_first_layers(
+    flash_attn, tiny, load, runs, tmp_path
+):
     path, found = drafters.first_layers(tiny("qwen3moe"), tmp_path / "first.gguf", 2), {}
     for threshold in (99, 100):
         runs.clear()
-        llm = load("qwen3moe", flash_attn=flash_attn, draft=fixed(path, mtp_shared_kv_prompt_threshold=threshold))
+        llm = load(
+            "qwen3moe",
+            flash_attn=flash_attn,
+            draft=fixed(path, mtp_shared_kv_prompt_threshold=threshold),
+        )
         found[threshold] = drafts_of(llm, PROMPT)
         assert len(runs[0][0]) == (1 if threshold == 99 else 100)
     assert found[99] == found[100]
@@ -66,15 +81,21 @@ def test_shared_kv_spares_the_prompt_and_is_exact_for_the_first_layers(flash_att
 def test_shared_kv_says_why_it_is_off(tiny, load, tmp_path):
     path = drafters.dense(tmp_path / "small.gguf")
     assert "not the model's first layers" in str(load("qwen3moe", draft=path).plan)
-    assert "plain attention" in str(load("qwen35moe", draft=fixed(path, mtp_shared_kv_prompt_threshold=1)).plan)
+    assert "plain attention" in str(
+        load("qwen35moe", draft=fixed(path, mtp_shared_kv_prompt_threshold=1)).plan
+    )
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_the_clustered_head_searches_only_the_best_clusters(on_gpu, tiny, load, emulate):
-    drafters.clusters(_clusters.default_path(read_facts(tiny("mtp")).head, 32), tiny("mtp"), favoured=3)
+    drafters.clusters(
+        _clusters.default_path(read_facts(tiny("mtp")).head, 32), tiny("mtp"), favoured=3
+    )
     if on_gpu:
         emulate()
-    llm = load("mtp", n_gpu_layers=-1, draft=fixed(mtp_cluster_vocab_threshold=320, mtp_cluster_topk=1))
+    llm = load(
+        "mtp", n_gpu_layers=-1, draft=fixed(mtp_cluster_vocab_threshold=320, mtp_cluster_topk=1)
+    )
     assert llm.plan.features["clustered head"].active
     assert {token // 32 for draft in drafts_of(llm, PROMPT) for token in draft} == {3}
     full = drafts_of(llm, PROMPT, draft=DraftConfig(mtp_cluster_vocab_threshold=321))
@@ -82,15 +103,23 @@ def test_the_clustered_head_searches_only_the_best_clusters(on_gpu, tiny, load, 
     assert drafts_of(llm, PROMPT, draft=DraftConfig(mtp_cluster_topk=10)) == full
     nearly = drafts_of(llm, PROMPT, draft=DraftConfig(mtp_cluster_topk=9))
     assert np.mean([a[0] == b[0] for a, b in zip(nearly[:10], full, strict=False)]) > 0.7
-    assert text_of(llm(PROMPT, **GREEDY, **NO_ENDING)) == text_of(load("mtp", draft=None)(PROMPT, **GREEDY, **NO_ENDING))
+    assert text_of(llm(PROMPT, **GREEDY, **NO_ENDING)) == text_of(
+        load("mtp", draft=None)(PROMPT, **GREEDY, **NO_ENDING)
+    )
 
 
 def test_an_assistants_own_centroids_are_used(load, tmp_path):
     centroids = np.zeros((10, 32), np.float32)
     centroids[[2, 7], 0] = 1, -1
-    shipped = {"masked_embd_centroids.weight": centroids, "masked_embd_ordering": np.arange(320, dtype=np.int32)[::-1].copy()}
+    shipped = {
+        "masked_embd_centroids.weight": centroids,
+        "masked_embd_ordering": np.arange(320, dtype=np.int32)[::-1].copy(),
+    }
     path = drafters.assistant(tmp_path / "assistant.gguf", given=shipped)
-    llm = load(drafters.gemma4(tmp_path / "gemma.gguf"), draft=fixed(path, mtp_cluster_vocab_threshold=1, mtp_cluster_topk=1))
+    llm = load(
+        drafters.gemma4(tmp_path / "gemma.gguf"),
+        draft=fixed(path, mtp_cluster_vocab_threshold=1, mtp_cluster_topk=1),
+    )
     assert {token // 32 for draft in drafts_of(llm, PROMPT) for token in draft} <= {2, 7}
 
 
@@ -104,7 +133,9 @@ def test_another_models_clusters_are_refused(tiny, load, tmp_path):
         load("mtp", draft=fixed(mtp_cluster_vocab_threshold=1, cluster_path=path))
 
 
-@pytest.mark.parametrize("setting", [{"mtp_cluster_size": 0}, {"mtp_cluster_topk": 0}, {"n_max": 31}])
+@pytest.mark.parametrize(
+    "setting", [{"mtp_cluster_size": 0}, {"mtp_cluster_topk": 0}, {"n_max": 31}]
+)
 def test_settings_are_checked(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         DraftConfig(**setting)
@@ -122,7 +153,11 @@ def test_a_lora_changes_the_drafts_alone_and_an_untrained_one_nothing(kind, tiny
     source = kind if kind == "mtp" else drafters.eagle3(tmp_path / "drafter.gguf")
     shapes = identify(source, read_facts(tiny("mtp"))).lora_shapes
     found = []
-    for path in (None, drafters.lora(tmp_path / "zero.dlra", shapes, 0), drafters.lora(tmp_path / "a.dlra", shapes, 0.1)):
+    for path in (
+        None,
+        drafters.lora(tmp_path / "zero.dlra", shapes, 0),
+        drafters.lora(tmp_path / "a.dlra", shapes, 0.1),
+    ):
         llm = load("mtp", draft=fixed(source, drafter_lora_path=path))
         found.append((drafts_of(llm, PROMPT), llm._input_ids.tolist()))
     assert found[0] == found[1] and found[0][0] != found[2][0] and found[0][1] == found[2][1]

@@ -16,7 +16,9 @@ from llamahybrid import Llama
 from llamahybrid._native import devices
 
 Stock = Llama.__mro__[1]
-METHODS = [name for name, _ in inspect.getmembers(Stock, inspect.isroutine) if not name.startswith("_")]
+METHODS = [
+    name for name, _ in inspect.getmembers(Stock, inspect.isroutine) if not name.startswith("_")
+]
 
 
 @pytest.mark.parametrize("name", ["__init__", "__call__", *METHODS])
@@ -26,14 +28,23 @@ def test_signatures_only_add_keyword_arguments(name):
 
     ours, theirs = described(getattr(Llama, name)), described(getattr(Stock, name))
     assert [each for each in ours if each in theirs] == theirs
-    assert all(kind is inspect.Parameter.KEYWORD_ONLY and default is not inspect.Parameter.empty for _, kind, default in (each for each in ours if each not in theirs))
+    assert all(
+        kind is inspect.Parameter.KEYWORD_ONLY and default is not inspect.Parameter.empty
+        for _, kind, default in (each for each in ours if each not in theirs)
+    )
 
 
 def test_the_other_names_and_submodules_are_there():
     from llamahybrid.llama_chat_format import Llava15ChatHandler
 
     assert Llava15ChatHandler is llamahybrid.llama_chat_format.Llava15ChatHandler
-    assert {"Llama", "Profile", "LlamaGrammar", "ChatCompletionRequestMessage", "llama_decode"} < set(llamahybrid.__all__)
+    assert {
+        "Llama",
+        "Profile",
+        "LlamaGrammar",
+        "ChatCompletionRequestMessage",
+        "llama_decode",
+    } < set(llamahybrid.__all__)
 
 
 def test_install_gives_ours_under_the_stock_name():
@@ -50,13 +61,18 @@ print(llama_cpp.__version__, bool(llama_cpp.llama_cpp._lib.llama_decode))
 
 def test_a_late_install_says_so(tmp_path):
     (tmp_path / "llama_cpp.py").touch()
-    assert "comes too late" in run_python("import llama_cpp, llamahybrid; llamahybrid.install()", cwd=tmp_path).stderr
+    assert (
+        "comes too late"
+        in run_python("import llama_cpp, llamahybrid; llamahybrid.install()", cwd=tmp_path).stderr
+    )
 
 
 @pytest.mark.parametrize("program", [["app.py"], ["-m", "app"]])
 def test_run_starts_a_program_as_python_would(program, tmp_path):
     (tmp_path / "helper.py").write_text("from llama_cpp import Llama")
-    (tmp_path / "app.py").write_text("import sys, helper; print(__name__, sys.argv[1:], helper.Llama.__module__); sys.exit(3)")
+    (tmp_path / "app.py").write_text(
+        "import sys, helper; print(__name__, sys.argv[1:], helper.Llama.__module__); sys.exit(3)"
+    )
     result = run_command("run", *program, "-m", "--help", cwd=tmp_path)
     assert (result.stdout, result.returncode) == ("__main__ ['-m', '--help'] llamahybrid\n", 3)
 
@@ -72,7 +88,11 @@ def test_n_cpu_moe_keeps_experts_off_the_gpu(load, emulate):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"nctx": 9}, "no argument nctx.*did you mean n_ctx"), ({"n_batch": 8}, "makes prompts slow"), ({"rope_freq_base": 10000.0}, "trained with 10000000")],
+    [
+        ({"nctx": 9}, "no argument nctx.*did you mean n_ctx"),
+        ({"n_batch": 8}, "makes prompts slow"),
+        ({"rope_freq_base": 10000.0}, "trained with 10000000"),
+    ],
 )
 def test_a_doubtful_argument_warns(arguments, message, load):
     with pytest.warns(UserWarning, match=message):
@@ -82,16 +102,41 @@ def test_a_doubtful_argument_warns(arguments, message, load):
 def test_what_frameworks_pass_in_vain_is_taken_quietly(load):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        assert load("qwen3moe", n_parts=-1, f16_kv=True, device=None, rope_freq_base=10000.0).context_params.n_ctx == 1024
+        assert (
+            load(
+                "qwen3moe", n_parts=-1, f16_kv=True, device=None, rope_freq_base=10000.0
+            ).context_params.n_ctx
+            == 1024
+        )
 
 
 def test_every_call_after_close_raises(tiny):
     with Llama(tiny("qwen3moe"), verbose=False) as llm:
         tokenizer, stream = llm.tokenizer(), llm("x", stream=True)
     llm.close()
-    calls = [llm.n_ctx, llm.n_vocab, llm.n_embd, llm.token_eos, llm.reset, llm.save_state, llm.sample, llm.cache_stats]
-    calls += [lambda: llm("x"), lambda: llm.tokenize(b"x"), lambda: llm.detokenize([1]), lambda: llm.eval([1]), lambda: llm.ctx]
-    for call in [*calls, lambda: tokenizer.encode("x"), lambda: tokenizer.decode([1]), lambda: next(stream)]:
+    calls = [
+        llm.n_ctx,
+        llm.n_vocab,
+        llm.n_embd,
+        llm.token_eos,
+        llm.reset,
+        llm.save_state,
+        llm.sample,
+        llm.cache_stats,
+    ]
+    calls += [
+        lambda: llm("x"),
+        lambda: llm.tokenize(b"x"),
+        lambda: llm.detokenize([1]),
+        lambda: llm.eval([1]),
+        lambda: llm.ctx,
+    ]
+    for call in [
+        *calls,
+        lambda: tokenizer.encode("x"),
+        lambda: tokenizer.decode([1]),
+        lambda: next(stream),
+    ]:
         with pytest.raises(RuntimeError, match="has been closed"):
             call()
 
@@ -105,7 +150,11 @@ def test_closing_from_a_callback_raises(load):
 def test_a_model_pickles(load):
     llm = load("qwen35moe", n_ctx=256, seed=5, chat_format="alpaca")
     copy = pickle.loads(pickle.dumps(llm))
-    assert (copy.n_ctx(), copy.chat_format, text_of(copy("x"))) == (256, "alpaca", text_of(llm("x")))
+    assert (copy.n_ctx(), copy.chat_format, text_of(copy("x"))) == (
+        256,
+        "alpaca",
+        text_of(llm("x")),
+    )
 
 
 def test_a_vocabulary_alone_tokenizes(load):
@@ -115,7 +164,16 @@ def test_a_vocabulary_alone_tokenizes(load):
         llm("x")
 
 
-@pytest.mark.parametrize(("size", "reason"), [(0, "empty"), (2, "not a GGUF"), (100, "truncated"), (100_000, "truncated"), (-10, "not within the file bounds")])
+@pytest.mark.parametrize(
+    ("size", "reason"),
+    [
+        (0, "empty"),
+        (2, "not a GGUF"),
+        (100, "truncated"),
+        (100_000, "truncated"),
+        (-10, "not within the file bounds"),
+    ],
+)
 def test_a_truncated_model_gets_its_reason_and_prints_nothing(size, reason, tiny, tmp_path, capfd):
     (path := tmp_path / "cut.gguf").write_bytes(tiny("qwen3moe").read_bytes()[:size])
     with pytest.raises(ValueError, match=reason):
@@ -125,10 +183,14 @@ def test_a_truncated_model_gets_its_reason_and_prints_nothing(size, reason, tiny
 
 @pytest.mark.parametrize("pattern", ["*Q4*.gguf", "*Q4-00001-*"])
 def test_from_pretrained_fetches_every_shard(pattern, tiny, load, tmp_path):
-    files = {f"Q4/{path.name}": path for path in split(tiny("qwen3moe"), tmp_path / "model-Q4.gguf")}
+    files = {
+        f"Q4/{path.name}": path for path in split(tiny("qwen3moe"), tmp_path / "model-Q4.gguf")
+    }
     code = "import sys, llamahybrid; llm = llamahybrid.Llama.from_pretrained('a/b', sys.argv[1]); print(next(llm.generate([1], temp=0)))"
     with mock_hub(files | {"model-Q8.gguf": tiny("gpt-oss")}, tmp_path / "hub") as environment:
         online = run_python(code, pattern, env=environment)
         assert "Multiple files found" in run_python(code, "*.gguf", env=environment).stderr
     offline = run_python(code, pattern, env=environment | {"HF_HUB_OFFLINE": "1"})
-    assert online.stdout == offline.stdout == f"{next(load('qwen3moe').generate([1], temp=0))}\n", online.stderr + offline.stderr
+    assert online.stdout == offline.stdout == f"{next(load('qwen3moe').generate([1], temp=0))}\n", (
+        online.stderr + offline.stderr
+    )

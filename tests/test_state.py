@@ -19,10 +19,15 @@ PLAIN = {"max_tokens": 16, **GREEDY, **NO_ENDING}
 both_kinds = pytest.mark.parametrize("model", ["qwen3moe", "qwen35moe"])
 
 
-@pytest.fixture(scope="module", params=[("qwen3moe", {}), ("qwen35moe", {}), ("gpt-oss", {"swa_full": False})])
+@pytest.fixture(
+    scope="module", params=[("qwen3moe", {}), ("qwen35moe", {}), ("gpt-oss", {"swa_full": False})]
+)
 def pair(request, tiny):
     name, arguments = request.param
-    return [Llama(tiny(name), n_ctx=1024, n_batch=32, verbose=False, **EXACT, **arguments) for _ in range(2)]
+    return [
+        Llama(tiny(name), n_ctx=1024, n_batch=32, verbose=False, **EXACT, **arguments)
+        for _ in range(2)
+    ]
 
 
 @given(st.lists(st.tuples(st.floats(0, 1), st.integers(0, 300)), min_size=2, max_size=4))
@@ -87,7 +92,10 @@ def test_eight_threads_get_their_own_answers(model, load):
     llm, prompts = load(model), [random_tokens(30, seed) for seed in range(8)] * 2
     expected = [text_of(llm(prompt, **PLAIN)) for prompt in prompts]
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        answers = [pool.submit(lambda p, s: text_of(llm(p, stream=s, **PLAIN)), prompt, number % 3 > 0) for number, prompt in enumerate(prompts)]
+        answers = [
+            pool.submit(lambda p, s: text_of(llm(p, stream=s, **PLAIN)), prompt, number % 3 > 0)
+            for number, prompt in enumerate(prompts)
+        ]
     assert [answer.result() for answer in answers] == expected
 
 
@@ -97,7 +105,9 @@ def test_streams_may_interleave(model, load):
     expected = [text_of(llm(prompt, seed=1, max_tokens=30, **NO_ENDING)) for prompt in prompts]
     streams = [llm(prompt, stream=True, seed=1, max_tokens=30, **NO_ENDING) for prompt in prompts]
     started = list(zip(*([next(stream) for stream in streams] for _ in range(4)), strict=True))
-    assert [text_of([*start, *stream]) for start, stream in zip(started, streams, strict=True)] == expected
+    assert [
+        text_of([*start, *stream]) for start, stream in zip(started, streams, strict=True)
+    ] == expected
 
 
 def test_an_abandoned_stream_does_not_hold_other_threads_for_ever(load, monkeypatch):
@@ -112,12 +122,23 @@ def test_an_abandoned_stream_does_not_hold_other_threads_for_ever(load, monkeypa
 
 def test_a_handler_may_put_embeddings_into_the_context_as_vision_handlers_do(load):
     def answer(llm, brightness):
-        image, positions = np.full((5, 64), brightness, np.float32).cumsum(1) % 1, np.arange(2, 7, dtype=np.intc)
+        image, positions = (
+            np.full((5, 64), brightness, np.float32).cumsum(1) % 1,
+            np.arange(2, 7, dtype=np.intc),
+        )
         llm.reset()
         llm._ctx.kv_cache_clear()
         llm.eval([1, 2])
-        pointers = image.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
-        assert llama_cpp.llama_decode(llm.ctx, llama_cpp.llama_batch(n_tokens=5, embd=pointers[0], pos=pointers[1])) == 0
+        pointers = (
+            image.ctypes.data_as(ctypes.POINTER(ctypes.c_float)),
+            positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32)),
+        )
+        assert (
+            llama_cpp.llama_decode(
+                llm.ctx, llama_cpp.llama_batch(n_tokens=5, embd=pointers[0], pos=pointers[1])
+            )
+            == 0
+        )
         llm.n_tokens = 7
         llm.eval([3])
         return llm(llm.input_ids[: llm.n_tokens].tolist(), stream=True, **PLAIN)

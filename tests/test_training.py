@@ -25,10 +25,20 @@ def counting(tmp_path_factory):
 
     def values(name, dimensions, rng):
         if name == "output.weight":
-            return np.concatenate([np.roll(table[:128], 1, axis=0) / 3, np.zeros((192, 64), np.float32)])
-        return table if name == "token_embd.weight" else _synthetic.random_values(name, dimensions, rng) / (1 if "norm" in name else 3)
+            return np.concatenate(
+                [np.roll(table[:128], 1, axis=0) / 3, np.zeros((192, 64), np.float32)]
+            )
+        return (
+            table
+            if name == "token_embd.weight"
+            else _synthetic.random_values(name, dimensions, rng) / (1 if "norm" in name else 3)
+        )
 
-    _synthetic.write_model(path := tmp_path_factory.mktemp("counting") / "model.gguf", _synthetic.Shape("qwen3moe"), values=values)
+    _synthetic.write_model(
+        path := tmp_path_factory.mktemp("counting") / "model.gguf",
+        _synthetic.Shape("qwen3moe"),
+        values=values,
+    )
     return path
 
 
@@ -45,8 +55,12 @@ def draft(monkeypatch, capsys):
 
 
 def test_a_trained_drafter_is_accepted_and_a_lora_mends_a_poor_one(counting, draft, tmp_path):
-    good, poor, lora, text = (tmp_path / name for name in ("good.gguf", "poor.gguf", "mine.dlra", "text.txt"))
-    evaluate = functools.partial(draft, "eval", "-m", counting, "--json", "--prompts", 4, "-n", 48, "--drafter")
+    good, poor, lora, text = (
+        tmp_path / name for name in ("good.gguf", "poor.gguf", "mine.dlra", "text.txt")
+    )
+    evaluate = functools.partial(
+        draft, "eval", "-m", counting, "--json", "--prompts", 4, "-n", 48, "--drafter"
+    )
     draft("train", "-m", counting, "-o", good, "--minutes", 5)
     report = evaluate(good)
     assert report["acceptance_by_position"][0] > 0.8 and report["tokens_per_verification"] > 2
@@ -57,7 +71,12 @@ def test_a_trained_drafter_is_accepted_and_a_lora_mends_a_poor_one(counting, dra
     draft("tune", "-m", counting, "--drafter", poor, "--text", text, "-o", lora, "--minutes", 4)
     assert evaluate(poor, "--drafter-lora", lora)["accepted"] > 1.12 * evaluate(poor)["accepted"]
     assert Lora.load(lora).pairs[0][0].shape == (4, 128)
-    assert {path.name for path in tmp_path.iterdir()} == {"good.gguf", "poor.gguf", "mine.dlra", "text.txt"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "good.gguf",
+        "poor.gguf",
+        "mine.dlra",
+        "text.txt",
+    }
 
 
 @pytest.mark.parametrize("stop_at", [20, 45])  # while writing, and while training
@@ -84,23 +103,32 @@ def test_a_run_resumes_after_ctrl_c(stop_at, counting, draft, monkeypatch, tmp_p
 def test_llama_cpp_runs_the_exported_file_as_the_trainer_does(with_lora, tiny, load, tmp_path):
     torch.manual_seed(0)
     facts, path = read_facts(tiny("qwen35moe")), tmp_path / "drafter.gguf"
-    eagle.Eagle.untrained(eagle.Design.for_model(facts)).save(path, tiny("qwen35moe"), facts, _tensors.Type.F32)
+    eagle.Eagle.untrained(eagle.Design.for_model(facts)).save(
+        path, tiny("qwen35moe"), facts, _tensors.Type.F32
+    )
     model = eagle.Eagle.load(identify(path, facts))
     if with_lora:
         model.add_lora(4)
         for weights in model.lora.values():
             torch.nn.init.normal_(weights, std=0.1)
         model.trained_lora().save(tmp_path / "a.dlra")
-    llm = load("qwen35moe", draft=DraftConfig(path, drafter_lora_path=tmp_path / "a.dlra" if with_lora else None))
+    llm = load(
+        "qwen35moe",
+        draft=DraftConfig(path, drafter_lora_path=tmp_path / "a.dlra" if with_lora else None),
+    )
     llm.eval(tokens := random_tokens(50))
     drafter = llm._drafters._own
     found = drafter.propose(7, 2)
     state = torch.from_numpy(drafter.network.states(1).copy())
 
-    embeddings = torch.from_numpy(_tensors.values(facts.tensors["token_embd.weight"], [*tokens[1:], 7, found[0]]))
+    embeddings = torch.from_numpy(
+        _tensors.values(facts.tensors["token_embd.weight"], [*tokens[1:], 7, found[0]])
+    )
     with torch.no_grad():
         first, second = model(embeddings, torch.from_numpy(drafter.states.get(0, 51)), depth=2)
-        assert relative_error(model.norm("output_norm", state)[0].numpy(), second[-1].numpy()) < 1e-4
+        assert (
+            relative_error(model.norm("output_norm", state)[0].numpy(), second[-1].numpy()) < 1e-4
+        )
     head = _tensors.values(facts.head)
     assert found == [(head @ each.numpy()).argmax() for each in (first[-2], second[-1])]
 
@@ -108,8 +136,13 @@ def test_llama_cpp_runs_the_exported_file_as_the_trainer_does(with_lora, tiny, l
 def test_fitted_clusters_beat_round_robin(counting, draft, load, tmp_path):
     command = "cluster", "-m", counting, "--minutes", 1, "--size", 16, "--json"
     baseline, fitted = draft(*command, "--method", "round-robin"), draft(*command)
-    assert fitted["top_token_kept"] > max(0.9, baseline["top_token_kept"]) and fitted["share_of_bytes"] <= 0.15
-    config = DraftConfig(drafters.eagle3(tmp_path / "a.gguf"), mtp_cluster_vocab_threshold=1, mtp_cluster_size=16)
+    assert (
+        fitted["top_token_kept"] > max(0.9, baseline["top_token_kept"])
+        and fitted["share_of_bytes"] <= 0.15
+    )
+    config = DraftConfig(
+        drafters.eagle3(tmp_path / "a.gguf"), mtp_cluster_vocab_threshold=1, mtp_cluster_size=16
+    )
     llm = load(counting, draft=config)
     assert llm.plan.features["clustered head"].active and drafts_of(llm, "x")
 
@@ -128,7 +161,10 @@ def test_an_architecture_without_layer_inputs_is_refused_before_any_work(draft, 
     [
         [{"messages": [{"role": "system", "content": "x"}, {"role": "user", "content": "Où ?"}]}],
         [{"conversations": [{"from": "human", "value": "Où ?"}, {"from": "gpt", "value": "Ici."}]}],
-        [{"role": "user", "content": [{"type": "text", "text": "Où ?"}]}, {"role": "assistant", "content": None}],
+        [
+            {"role": "user", "content": [{"type": "text", "text": "Où ?"}]},
+            {"role": "assistant", "content": None},
+        ],
         [{"prompt": "Où ?", "completion": "Ici."}],
     ],
 )
@@ -147,7 +183,11 @@ def test_any_amount_of_text_gives_a_bounded_sample_of_all_of_it(tmp_path, monkey
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("a.txt", b" \n", "holds no text"), ("a.txt", b"caf\xe9 ", "not UTF-8"), ("a.jsonl", b'{"prompt": "a"}\n{', "line 2")],
+    [
+        ("a.txt", b" \n", "holds no text"),
+        ("a.txt", b"caf\xe9 ", "not UTF-8"),
+        ("a.jsonl", b'{"prompt": "a"}\n{', "line 2"),
+    ],
 )
 def test_unusable_text_is_named(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)

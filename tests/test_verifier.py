@@ -26,16 +26,25 @@ def reply_and_tokens(llm, **arguments):
 
 @pytest.mark.parametrize("cached", [False, True])
 @pytest.mark.parametrize("rightness", RIGHTNESS)
-@pytest.mark.parametrize(("model", "n_max"), [("mtp", 3), ("mtp", 12), ("qwen3moe", 3), ("gpt-oss", 3)])
+@pytest.mark.parametrize(
+    ("model", "n_max"), [("mtp", 3), ("mtp", 12), ("qwen3moe", 3), ("gpt-oss", 3)]
+)
 def test_greedy_text_is_unchanged(model, n_max, rightness, cached, load, emulate):
     expected, tokens = reply_and_tokens(load(model), **GREEDY)
     if cached:
         emulate(order="mixed")
-    llm = load(model, draft=fixed(knowing(tokens, RIGHTNESS[rightness]), n_max), **{"moe_cache_mib": 0.8} if cached else {})
+    llm = load(
+        model,
+        draft=fixed(knowing(tokens, RIGHTNESS[rightness]), n_max),
+        **{"moe_cache_mib": 0.8} if cached else {},
+    )
     counter = Counter(llm)
     assert text_of(llm(PROMPT, max_tokens=48, **GREEDY, **NO_ENDING)) == text_of(expected)
     stats = llm.draft_stats()
-    assert (stats.accepted > 0, stats.accepted < stats.drafted) == (rightness != "wrong", rightness != "right")
+    assert (stats.accepted > 0, stats.accepted < stats.drafted) == (
+        rightness != "wrong",
+        rightness != "right",
+    )
     assert rightness != "right" or len(counter.batches) < 18
 
 
@@ -54,7 +63,9 @@ def test_a_seed_gives_the_same_text_at_any_draft_length(sampling, load):
     expected, tokens = reply_and_tokens(llm, seed=5, **sampling)
     for n_max in (1, 3):
         draft = fixed(knowing(tokens, RIGHTNESS["mixed"]), n_max)
-        assert text_of(llm(PROMPT, seed=5, max_tokens=48, draft=draft, **NO_ENDING, **sampling)) == text_of(expected)
+        assert text_of(
+            llm(PROMPT, seed=5, max_tokens=48, draft=draft, **NO_ENDING, **sampling)
+        ) == text_of(expected)
     assert llm.draft_stats().accepted > 10
 
 
@@ -70,7 +81,16 @@ def chi_square_of_second_tokens(llm):
 
     counts, draft = collections.Counter(), fixed(lambda _: [expected.argmax()], 1)
     for seed in range(600):
-        llm([1], max_tokens=3, temperature=0.8, top_p=1, min_p=0, seed=seed, logits_processor=[restrict], draft=draft)
+        llm(
+            [1],
+            max_tokens=3,
+            temperature=0.8,
+            top_p=1,
+            min_p=0,
+            seed=seed,
+            logits_processor=[restrict],
+            draft=draft,
+        )
         counts[int(llm._input_ids[2])] += 1
     assert 0 < llm.draft_stats().accepted < llm.draft_stats().drafted == 600
     return sum((counts[token] - expected[token]) ** 2 / expected[token] for token in range(4))
@@ -85,7 +105,9 @@ def test_that_statistic_catches_a_rule_that_redraws_from_the_whole_distribution(
 
     def without_the_residual(self, sequence, position=None):
         token = draw(self, sequence, position)
-        return token if token == sequence.tokens[sequence.length] else draw(self, sequence, position)
+        return (
+            token if token == sequence.tokens[sequence.length] else draw(self, sequence, position)
+        )
 
     monkeypatch.setattr(_sampling.Sampler, "draw", without_the_residual)
     assert chi_square_of_second_tokens(load("qwen3moe")) > 50
@@ -97,11 +119,16 @@ def test_stops_limits_logprobs_and_the_next_turn_are_as_without_a_drafter(model,
     plain = load(model, draft=None)
     whole, tokens = reply_and_tokens(plain, **letters)
     llm = load(model, draft=fixed(knowing(tokens, RIGHTNESS["right"])))
-    for limit in [*({"stop": text_of(whole)[at : at + 4]} for at in range(9, 13)), {"max_tokens": 7}]:
+    for limit in [
+        *({"stop": text_of(whole)[at : at + 4]} for at in range(9, 13)),
+        {"max_tokens": 7},
+    ]:
         arguments = {"max_tokens": 48, "logprobs": 2, **letters, **NO_ENDING} | limit
         found, expected = llm(PROMPT, **arguments), plain(PROMPT, **arguments)
         assert (text_of(found), found["usage"]) == (text_of(expected), expected["usage"])
-        ours, theirs = (each["choices"][0]["logprobs"]["token_logprobs"] for each in (found, expected))
+        ours, theirs = (
+            each["choices"][0]["logprobs"]["token_logprobs"] for each in (found, expected)
+        )
         assert ours == pytest.approx(theirs, abs=1e-3)
         assert text_of(llm(PROMPT, stream=True, **arguments)) == text_of(expected)
         longer = [*llm._input_ids.tolist(), 3]
@@ -113,7 +140,9 @@ def test_rollback_with_a_quantised_kv_cache(model, load):
     llm = load(model, type_k=GGML_TYPE_Q8_0, type_v=GGML_TYPE_Q8_0, flash_attn=True)
     expected, tokens = reply_and_tokens(llm, max_tokens=24, **GREEDY)
     draft = fixed(knowing(tokens, RIGHTNESS["mixed"]))
-    assert text_of(llm(PROMPT, max_tokens=24, draft=draft, **GREEDY, **NO_ENDING)) == text_of(expected)
+    assert text_of(llm(PROMPT, max_tokens=24, draft=draft, **GREEDY, **NO_ENDING)) == text_of(
+        expected
+    )
 
 
 def simulate(chooser, acceptance, growth, n_steps, seed=0):
@@ -128,7 +157,9 @@ def simulate(chooser, acceptance, growth, n_steps, seed=0):
     return tokens / seconds, np.count_nonzero(np.diff(lengths))
 
 
-@pytest.mark.parametrize(("acceptance", "growth"), [(0, 0.4), (0.45, 0.6), (0.5, 0.15), (0.75, 0.3), (0.9, 0.1)])
+@pytest.mark.parametrize(
+    ("acceptance", "growth"), [(0, 0.4), (0.45, 0.6), (0.5, 0.15), (0.75, 0.3), (0.9, 0.1)]
+)
 def test_the_chosen_length_earns_nearly_what_the_best_fixed_one_does(acceptance, growth):
     best = max(sum(acceptance**k for k in range(n + 1)) / (1 + growth * n) for n in range(8))
     speed, n_changes = simulate(LengthChooser(7, 2), acceptance, growth, 3000)

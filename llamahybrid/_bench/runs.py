@@ -89,7 +89,12 @@ class Bench:
     def run(self, settings: Settings, n_prompt: int, n_reply: int) -> Run:
         """From a cold cache. The prompt's time runs to its logits, so it includes priming."""
         n_tokens = n_prompt + SETTLING_TOKENS + n_reply
-        arguments: Settings = self.model | settings | {"n_gpu_layers": -1, "n_ctx": n_tokens, "draft": None}
+        arguments: Settings = (
+            {"n_gpu_layers": -1, "n_ubatch": 512}
+            | self.model
+            | settings
+            | {"n_ctx": n_tokens, "draft": None}
+        )
         free_before = self._free_bytes()
         with contextlib.closing(Llama(**arguments)) as llm:
             tokens = sample_tokens(llm, n_tokens, self.text)

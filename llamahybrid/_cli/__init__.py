@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,8 +15,11 @@ from llamahybrid import __version__
 COMMANDS = {
     "chat": "talk to a model in the terminal",
     "serve": "run llama.cpp's OpenAI-compatible server, with the hybrid cache",
+    "plan": "show the settings that suit a model and a machine",
     "bench": "compare the ways to place a model's experts",
+    "profile": "record, show, merge, compare, convert and plot expert profiles",
     "draft": "train, tune and evaluate drafters",
+    "doctor": "print the build, the devices and their bandwidths",
     "run": "run a Python program, with `import llama_cpp` giving this package",
 }
 USER_ERRORS = (ValueError, RuntimeError, OSError, ImportError)
@@ -23,7 +27,9 @@ USER_ERRORS = (ValueError, RuntimeError, OSError, ImportError)
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **texts: Any) -> None:
-        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **texts)
+        super().__init__(
+            formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **texts
+        )
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
@@ -33,19 +39,26 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(
         prog="llamahybrid",
         description="Run mixture-of-experts GGUF models that do not fit the GPU.",
-        epilog="commands:\n" + "\n".join(f"  {name:8}{does}" for name, does in COMMANDS.items()),
+        epilog="commands:\n"
+        + "\n".join(f"  {name:9}{does}" for name, does in COMMANDS.items())
+        + "\n\nexample:\n  llamahybrid chat -m model.gguf",
     )
     parser.add_argument("--version", action="version", version=f"llamahybrid {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see COMMAND --help")
     args = parser.parse_args(argv)
-    if args.command == "run":  # the program's own warnings and errors are shown as Python shows them
+    if (
+        args.command == "run"
+    ):  # the program's own warnings and errors are shown as Python shows them
         importlib.import_module(f"{__name__}.run").main(args.arguments)
         return
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         importlib.import_module(f"{__name__}.{args.command}").main(args.arguments)
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except USER_ERRORS as error:
-        sys.exit(f"llamahybrid {args.command}: error: {error}")
+        sys.exit(f"llamahybrid {args.command}: error: {' '.join(str(error).splitlines())}")
     except KeyboardInterrupt:
         sys.exit(130)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import argparse
+import atexit
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,92 +11,171 @@ from typing import Any
 
 from rich.console import Console
 
-from llamahybrid._cli import flags
+from llamahybrid._cli import display, flags
+from llamahybrid._files import cache_folder, read_text
 from llamahybrid._llama import Llama
 from llamahybrid._native import devices
 
+HELP = "Ctrl+C stops a reply; \\ continues a line. Commands: /clear /retry /plan /exit"
+REPLY_ROOM = 1 / 4  # of the context, at least
 notes = Console(stderr=True, style="dim", highlight=False, markup=False, soft_wrap=True)
 
 
+class Meter:
+    """The status line of one reply."""
+
+    def __init__(self, llm: Llama) -> None:
+        self._llm, self._before = llm, self._counts(llm)
+        self._first: tuple[float, int] | None = None
+        self.text = "reading the prompt"
+
+    @staticmethod
+    def _counts(llm: Llama) -> list[int]:
+        cache, drafts = llm.cache_stats(), llm.draft_stats()
+        return [cache.hits, cache.hits + cache.misses, drafts.accepted, drafts.drafted]
+
+    def update(self) -> None:
+        now, position = devices.now(), self._llm.n_tokens
+        self._first = start, first_position = self._first or (now, position)
+        hits, uses, accepted, drafted = (
+            after - before
+            for after, before in zip(self._counts(self._llm), self._before, strict=True)
+        )
+        facts = [f"hit rate {hits / uses:.0%}" if uses else "no cache"]
+        if position > first_position:
+            kind = " (modelled)" if devices.emulation() else ""
+            facts.insert(0, f"{(position - first_position) / (now - start):.1f} tokens/s{kind}")
+        facts += [f"{accepted / drafted:.0%} of drafts accepted"] if drafted else []
+        self.text = f"[{', '.join(facts)}]"
+
+
 class Conversation:
-    def __init__(self, llm: Llama, system: str | None, sampling: dict[str, Any]) -> None:
-        self.llm = llm
-        self.sampling = sampling
+    def __init__(self, llm: Llama, system: str | None, options: dict[str, Any]) -> None:
+        self.llm, self.options = llm, options
         self.opening = [{"role": "system", "content": system}] if system else []
         self.turns: list[dict[str, str]] = []
 
     def answer(self, question: str) -> None:
-        asked = {"role": "user", "content": question}
-        before = self.llm.cache_stats()
-        pieces: list[str] = []
-        times: list[float] = []
+        asked, said = {"role": "user", "content": question}, ""
+        self._make_room(question)
+        meter, ending = Meter(self.llm), None
         try:
-            for piece in self._stream([*self.opening, *self.turns, asked]):
-                times.append(devices.now())
-                pieces.append(piece)
-                print(piece, end="", flush=True)
+            chunks = self.llm.create_chat_completion(
+                [*self.opening, *self.turns, asked], stream=True, **self.options
+            )
+            with display.showing(lambda: meter.text) as show:
+                for chunk in chunks:
+                    delta, ending = (
+                        chunk["choices"][0]["delta"],
+                        chunk["choices"][0]["finish_reason"],
+                    )
+                    for key in filter(delta.get, ("reasoning_content", "content")):
+                        show(delta[key], key != "content")
+                        meter.update()
+                    said += delta.get("content") or ""
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
-        print(flush=True)
-        self.turns += [asked, {"role": "assistant", "content": "".join(pieces)}]
+        self.turns += [asked, {"role": "assistant", "content": said}]
+        notes.print(
+            meter.text + {"length": " (cut short by -n or -c)", None: " (stopped)"}.get(ending, "")
+        )
 
-        facts = []
-        if len(times) > 1:
-            kind = " (modelled)" if devices.emulation() else ""
-            facts.append(f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s{kind}")
-        after = self.llm.cache_stats()
-        hits, misses = after.hits - before.hits, after.misses - before.misses
-        facts.append(f"hit rate {hits / (hits + misses):.0%}" if hits + misses else "no cache")
-        notes.print(f"[{', '.join(facts)}]")
+    def _make_room(self, question: str) -> None:
+        def used() -> int:
+            texts = [question, *(message["content"] for message in (*self.opening, *self.turns))]
+            return sum(len(self.llm.tokenize(text.encode(errors="replace"))) + 8 for text in texts)
 
-    def _stream(self, messages: list[dict[str, str]]) -> Iterator[str]:
-        for chunk in self.llm.create_chat_completion(messages, stream=True, **self.sampling):
-            if piece := chunk["choices"][0]["delta"].get("content"):
-                yield piece
+        if self.turns and used() > self.llm.n_ctx() * (1 - REPLY_ROOM):
+            while (
+                self.turns and used() > self.llm.n_ctx() / 2
+            ):  # much at once: what stays is read again
+                del self.turns[:2]
+            notes.print("The context is full, so the oldest turns are forgotten.")
 
-
-def questions() -> Iterator[str]:
-    if not sys.stdin.isatty():
-        for line in sys.stdin.buffer:
-            yield line.decode("utf-8-sig", errors="replace")
-        return
-    with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  (gives input() history and line editing)
-    notes.print("Ctrl+C stops a reply, /clear starts afresh, /exit or Ctrl+D leaves.")
-    with contextlib.suppress(EOFError):
-        while True:
-            yield input("\n> ")
+    def obey(self, command: str) -> None:
+        if command == "/clear":
+            self.turns.clear()
+        elif command == "/retry" and self.turns:
+            *self.turns, asked, _ = self.turns
+            self.answer(asked["content"])
+        else:
+            notes.print(repr(self.llm.plan) if command == "/plan" else HELP)
 
 
-def main(arguments: Sequence[str]) -> None:
-    parser = flags.new_parser("chat", "-m model.gguf --moe-cache-mib 3200")
+def _edit_lines() -> None:
+    with contextlib.suppress(ImportError, OSError):  # Windows's console edits lines itself
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")
+        readline.set_history_length(1000)
+        (path := cache_folder("chat-history")).parent.mkdir(parents=True, exist_ok=True)
+        path.touch(0o600)
+        readline.read_history_file(path)
+        atexit.register(readline.write_history_file, path)
+
+
+def _typed() -> Iterator[str]:
+    _edit_lines()
+    notes.print(HELP)
+    while True:
+        try:
+            print()
+            line = input("> ")
+            while line.endswith("\\"):
+                line = f"{line[:-1]}\n{input('  ')}"
+        except KeyboardInterrupt:
+            notes.print("\n/exit or Ctrl+D leaves.")
+        except EOFError:
+            print()
+            return
+        else:
+            yield line
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = flags.new_parser("chat", "-hf unsloth/Qwen3.6-35B-A3B-GGUF:UD-Q4_K_M")
     flags.add_model_flags(parser)
     flags.add_placement_flags(parser)
+    flags.add_draft_flags(parser)
     add = parser.add_argument_group("conversation").add_argument
-    add("-c", "--ctx-size", type=int, default=8192, metavar="N", help="default: 8192")
     add("-sys", "--system-prompt", metavar="TEXT")
     add("-p", "--prompt", metavar="TEXT", help="answer this and leave")
+    add("-f", "--file", metavar="FILE", help="the same, after any -p; - is the standard input")
     add("-n", "--n-predict", type=int, metavar="N", help="the most tokens in a reply")
     add("--temp", type=float, default=0.7, metavar="F", help="default: 0.7")
     add("-s", "--seed", type=int, metavar="N")
-    args = parser.parse_args(arguments)
+    add("--reasoning", choices=["on", "off"], help="default: as the model's template has it")
+    return parser
 
-    if not devices.gpus(args.rpc):
-        notes.print("No GPU that this build can use: running on the CPU.")
+
+def main(arguments: Sequence[str]) -> None:
+    args = _parser().parse_args(arguments)
+    piped = (line.decode("utf-8-sig", errors="replace") for line in sys.stdin.buffer)
+    text = args.file and ("".join(piped) if args.file == "-" else read_text(args.file))
+    only = "\n\n".join(filter(None, [args.prompt, text]))
+    at_keyboard = not (only or args.file) and sys.stdin.isatty()
+    options = {"max_tokens": args.n_predict, "temperature": args.temp, "seed": args.seed}
+    if args.reasoning:
+        options["chat_template_kwargs"] = {"enable_thinking": args.reasoning == "on"}
     settings = flags.model_arguments(args) | flags.placement_arguments(args)
-    sampling = {"max_tokens": args.n_predict, "temperature": args.temp, "seed": args.seed}
-    with contextlib.closing(Llama(**settings, n_ctx=args.ctx_size)) as llm:
-        conversation = Conversation(llm, args.system_prompt, sampling)
-        for question in filter(None, map(str.strip, [args.prompt] if args.prompt else questions())):
-            if question == "/exit":
+    with notes.status("loading"):
+        llm = Llama(**settings, draft=flags.draft_config(args))
+    with llm:
+        notes.print(
+            f"{llm.plan.placement}: {llm.plan.reason}. Context {llm.n_ctx():,}, drafter {llm.plan.drafter or 'none'}."
+        )
+        conversation = Conversation(llm, args.system_prompt, options)
+        for question in filter(
+            None,
+            map(str.strip, _typed() if at_keyboard else [only] if only or args.file else piped),
+        ):
+            if question in ("/exit", "/quit", "/bye"):
                 break
-            if question == "/clear":
-                conversation.turns.clear()
-                continue
             try:
-                conversation.answer(question)
-            except ValueError as error:  # the context is full, say
-                if args.prompt or not sys.stdin.isatty():
+                is_command = question.startswith("/") and question[1:].isalpha()
+                (conversation.obey if is_command else conversation.answer)(question)
+            except ValueError as error:  # too long a question, say
+                if not at_keyboard:
                     raise
-                notes.print(f"error: {error}. /clear starts afresh.")
+                notes.print(f"error: {error}")

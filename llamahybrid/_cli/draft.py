@@ -17,7 +17,10 @@ from llamahybrid._training.work import console
 
 ACTIONS = {
     "train": ("make a drafter for a model that has none", "-m model.gguf -o drafter.gguf"),
-    "tune": ("fit a drafter to your text, with a LoRA", "-m model.gguf --drafter drafter.gguf --text notes.md -o mine.dlra"),
+    "tune": (
+        "fit a drafter to your text, with a LoRA",
+        "-m model.gguf --drafter drafter.gguf --text notes.md -o mine.dlra",
+    ),
     "eval": ("report a drafter's acceptance and speed", "-m model.gguf --drafter drafter.gguf"),
     "cluster": ("make the clusters that let a drafter read little of the head", "-m model.gguf"),
 }
@@ -29,14 +32,31 @@ def _parser() -> argparse.ArgumentParser:
     for name, action in actions.items():
         flags.add_model_flags(action)
         flags.add_placement_flags(action)
-        action.add_argument("--text", nargs="+", default=[], required=name == "tune", metavar="FILE", help="plain text, source files, or chat logs in .jsonl")
+        action.add_argument(
+            "--text",
+            nargs="+",
+            default=[],
+            required=name == "tune",
+            metavar="FILE",
+            help="plain text, source files, or chat logs in .jsonl",
+        )
         if name in MINUTES:
-            action.add_argument("-o", "--output", type=Path, required=name != "cluster", metavar="FILE")
-            action.add_argument("--minutes", type=flags.positive_real, default=MINUTES[name], metavar="N", help="default: %(default)s")
+            action.add_argument(
+                "-o", "--output", type=Path, required=name != "cluster", metavar="FILE"
+            )
+            action.add_argument(
+                "--minutes",
+                type=flags.positive_real,
+                default=MINUTES[name],
+                metavar="N",
+                help="default: %(default)s",
+            )
         if name in ("eval", "cluster"):
             action.add_argument("--json", action="store_true")
     actions["tune"].add_argument("--drafter", required=True, metavar="GGUF")
-    actions["tune"].add_argument("--rank", type=flags.positive, default=4, metavar="N", help="default: 4")
+    actions["tune"].add_argument(
+        "--rank", type=flags.positive, default=4, metavar="N", help="default: 4"
+    )
     flags.add_draft_flags(actions["eval"])
     add = actions["eval"].add_argument
     add("-n", "--n-predict", type=flags.positive, default=128, metavar="N", help="default: 128")
@@ -44,7 +64,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-activations", action="store_true", help="withhold the model's hidden states")
     add("--no-speed", action="store_true", help="report only the acceptance")
     add = actions["cluster"].add_argument
-    add("--size", type=flags.positive, default=_draft_config.USUAL_CLUSTER_SIZE, metavar="N", help="tokens in a cluster; default: %(default)s")
+    add(
+        "--size",
+        type=flags.positive,
+        default=_draft_config.USUAL_CLUSTER_SIZE,
+        metavar="N",
+        help="tokens in a cluster; default: %(default)s",
+    )
     add("--method", choices=clustering.METHODS, default="kmeans", help="default: kmeans")
     return parser
 
@@ -57,7 +83,9 @@ def main(arguments: Sequence[str]) -> None:
         return
     if not (head := read_facts(model["model_path"]).head):
         raise ValueError(f"{model['model_path']} has no output head")
-    job = jobs.Job(model, args.output or _clusters.default_path(head, args.size), args.text, args.minutes)
+    job = jobs.Job(
+        model, args.output or _clusters.default_path(head, args.size), args.text, args.minutes
+    )
     try:
         if args.action == "train":
             jobs.train(job)
@@ -75,13 +103,20 @@ def main(arguments: Sequence[str]) -> None:
 
 def _evaluate(args: argparse.Namespace, model: dict[str, Any]) -> None:
     asked = prompts.held_out(args.text)[: args.prompts]
-    draft = flags.draft_config(args, **({"mtp_activation_threshold": None} if args.no_activations else {}))
-    with Llama(**model | {"moe_cache_profile": False}, n_ctx=4096 + args.n_predict, draft=draft) as llm:
+    draft = flags.draft_config(
+        args, **({"mtp_activation_threshold": None} if args.no_activations else {})
+    )
+    settings: dict[str, Any] = (
+        {"n_ctx": 4096 + args.n_predict} | model | {"moe_cache_profile": False}
+    )
+    with Llama(**settings, draft=draft) as llm:
         if not llm.plan.drafter:
             raise ValueError("this model has no drafter of its own: name one with --drafter")
         with console.status("") as status:
             tokens = [prompts.tokens_of(llm, prompt)[-4096:] for prompt in asked]
-            report = evaluation.evaluate(llm, tokens, args.n_predict, status.update, timed=not args.no_speed)
+            report = evaluation.evaluate(
+                llm, tokens, args.n_predict, status.update, timed=not args.no_speed
+            )
     if args.json:
         print(json.dumps(report, indent=2))
         return
@@ -89,4 +124,8 @@ def _evaluate(args: argparse.Namespace, model: dict[str, Any]) -> None:
     print("accepted by position:", *(f"{share:.1%}" for share in report["acceptance_by_position"]))
     print(f"tokens per verification: {report['tokens_per_verification']:.2f}")
     if not args.no_speed:
-        print("{drafted_tps:.1f} tokens/s, {speed_ratio:.2f}x the {plain_tps:.1f} without it ({kind})".format(**report))
+        print(
+            "{drafted_tps:.1f} tokens/s, {speed_ratio:.2f}x the {plain_tps:.1f} without it ({kind})".format(
+                **report
+            )
+        )

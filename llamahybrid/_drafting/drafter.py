@@ -74,4 +74,6 @@ class DraftModel(Drafter):
 
     def propose(self, token: int, length: int) -> list[int]:
         assert self.source.function
-        return list(self.sequence.checked(self.source.function(self.history(token))[:length]).tolist())
+        return list(
+            self.sequence.checked(self.source.function(self.history(token))[:length]).tolist()
+        )

@@ -17,7 +17,13 @@ from llamahybrid._gguf import ModelFacts
 from llamahybrid._native import llama
 from llamahybrid._sequence import TokenSequence
 
-NEURAL = {"mtp": neural.Mtp, "eagle3": neural.Eagle3, "dflash": neural.DFlash, "assistant": neural.Assistant, "model": SmallerModel}
+NEURAL = {
+    "mtp": neural.Mtp,
+    "eagle3": neural.Eagle3,
+    "dflash": neural.DFlash,
+    "assistant": neural.Assistant,
+    "model": SmallerModel,
+}
 MAX_SNAPSHOTS = 8  # of recurrent state; a longer draft is taken back by a checkpoint
 
 
@@ -30,7 +36,11 @@ def requested(given: dict[str, Any], facts: ModelFacts) -> tuple[DraftConfig, So
             raise ValueError("give draft or draft_model, not both")
         if not generates:
             raise ValueError("a model loaded with vocab_only or embedding cannot have a drafter")
-    source = identify(config.source if draft_model is None else draft_model, facts) if generates else None
+    source = (
+        identify(config.source if draft_model is None else draft_model, facts)
+        if generates
+        else None
+    )
     if config.drafter_lora_path and not (source and source.lora_tensors):
         raise ValueError("drafter_lora_path needs a drafter, and there is none")
     return config, source
@@ -44,19 +54,32 @@ def prepare_context(params: Any, source: Source | None, config: DraftConfig) -> 
     params.n_rs_seq = min(source.longest_draft(config), MAX_SNAPSHOTS) if source else 0
 
 
+def can_run(source: Source, ctx: Any) -> bool:
+    return source.kind != "mtp" or states.exposes(ctx, [-1])
+
+
 class Drafters:
-    def __init__(self, facts: ModelFacts, sequence: TokenSequence, target: Target, config: DraftConfig, source: Source | None) -> None:
+    def __init__(
+        self,
+        facts: ModelFacts,
+        sequence: TokenSequence,
+        target: Target,
+        config: DraftConfig,
+        source: Source | None,
+    ) -> None:
         self._facts, self._sequence, self._target, self.config = facts, sequence, target, config
         self.tally = Tally()
         self._loaded: dict[Any, Drafter] = {}
         self._choosers: dict[tuple[Drafter, int], LengthChooser] = {}
-        if source and source.kind == "mtp" and config.source == AUTO and not states.exposes(sequence.ctx, [-1]):
+        if source and config.source == AUTO and not can_run(source, sequence.ctx):
             source = None  # llama.cpp cannot run this architecture's block
         self._own = self._load(source) if source and not source.function else None
         if self._own:
             self._own.configure(config)
         self.source = source
-        self.features = features.describe(source, config, self._own.cluster_obstacle if self._own else None)
+        self.features = features.describe(
+            source, config, self._own.cluster_obstacle if self._own else None
+        )
 
     def for_call(self, draft: Any, draft_model: Any, max_tokens: int) -> Speculation:
         config = overridden(self.config, as_config(draft))
@@ -68,7 +91,9 @@ class Drafters:
         if not drafter:
             return Speculation(self._sequence)
         drafter.configure(config)
-        longest = min(drafter.source.longest_draft(config), llama.llama_n_ubatch(self._sequence.ctx) - 1)
+        longest = min(
+            drafter.source.longest_draft(config), llama.llama_n_ubatch(self._sequence.ctx) - 1
+        )
         if config.adaptive and (drafter, longest) not in self._choosers:
             self._choosers[drafter, longest] = LengthChooser(longest, drafter.first_length)
         lengths = self._choosers[drafter, longest] if config.adaptive else longest
@@ -86,12 +111,16 @@ class Drafters:
     def _load(self, source: Source) -> Drafter:
         key = source.path.resolve() if source.path else source.kind
         if key not in self._loaded:
-            if source.kind == "mtp" and not states.exposes(self._sequence.ctx, [-1]):
-                raise ValueError(f"llama.cpp cannot run the MTP block of the {self._facts.architecture} architecture")
+            if not can_run(source, self._sequence.ctx):
+                raise ValueError(
+                    f"llama.cpp cannot run the MTP block of the {self._facts.architecture} architecture"
+                )
             if source.has_weights:
                 self._loaded[key] = NEURAL[source.kind](source, self._sequence, self._target)
             else:
-                self._loaded[key] = (DraftModel if source.function else Ngram)(source, self._sequence)
+                self._loaded[key] = (DraftModel if source.function else Ngram)(
+                    source, self._sequence
+                )
             self._sequence.followers.append(self._loaded[key])
         self._loaded[key].source = source  # there is one place for any draft_model
         return self._loaded[key]

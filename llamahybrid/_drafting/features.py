@@ -50,20 +50,36 @@ def shared_kv(source: Source, config: DraftConfig) -> Feature:
     if source.kind != "model":
         return Feature(False, "it is for a smaller model or an assistant")
     automatic = config.mtp_shared_kv_prompt_threshold == AUTO
-    unwanted = "the drafter is not the model's first layers" if automatic else "mtp_shared_kv_prompt_threshold is None"
+    unwanted = (
+        "the drafter is not the model's first layers"
+        if automatic
+        else "mtp_shared_kv_prompt_threshold is None"
+    )
     return Feature(False, _kv_obstacle(source) or unwanted)
 
 
 def _kv_obstacle(source: Source) -> str | None:
     own, target = source.facts, source.target
-    if any(facts.recurrent or facts.number("attention.sliding_window") or not facts.kv_widths for facts in (own, target)):
+    if any(
+        facts.recurrent or facts.number("attention.sliding_window") or not facts.kv_widths
+        for facts in (own, target)
+    ):
         return "both models need plain attention in every layer"
-    return None if own.kv_widths == target.kv_widths and own.n_layer <= target.n_layer else "the KV dimensions differ"
+    return (
+        None
+        if own.kv_widths == target.kv_widths and own.n_layer <= target.n_layer
+        else "the KV dimensions differ"
+    )
 
 
 def _is_first_layers(own: ModelFacts, target: ModelFacts) -> bool:
-    pairs = [(own.tensors.get(name), target.tensors.get(name)) for name in (f"blk.{layer}.attn_output.weight" for layer in range(own.n_layer))]
-    return all(ours and theirs and ours.fingerprint() == theirs.fingerprint() for ours, theirs in pairs)
+    pairs = [
+        (own.tensors.get(name), target.tensors.get(name))
+        for name in (f"blk.{layer}.attn_output.weight" for layer in range(own.n_layer))
+    ]
+    return all(
+        ours and theirs and ours.fingerprint() == theirs.fingerprint() for ours, theirs in pairs
+    )
 
 
 def clustered_head(source: Source, config: DraftConfig, obstacle: str | None) -> Feature:
@@ -84,9 +100,16 @@ def output_gate(config: DraftConfig) -> Feature:
     return Feature(True, f"no drafts once fewer than {least} tokens are allowed")
 
 
-def describe(source: Source | None, config: DraftConfig, cluster_obstacle: str | None) -> dict[str, Feature]:
+def describe(
+    source: Source | None, config: DraftConfig, cluster_obstacle: str | None
+) -> dict[str, Feature]:
     names = ("target activations", "shared KV", "clustered head", "output-length gate")
     if not source:
         return dict.fromkeys(names, Feature(False, "there is no drafter"))
-    found = activations(source, config), shared_kv(source, config), clustered_head(source, config, cluster_obstacle), output_gate(config)
+    found = (
+        activations(source, config),
+        shared_kv(source, config),
+        clustered_head(source, config, cluster_obstacle),
+        output_gate(config),
+    )
     return dict(zip(names, found, strict=True))

@@ -19,7 +19,9 @@ class LengthChooser:
     def __init__(self, longest: int, first: int) -> None:
         self._ladder = sorted({longest, *(length for length in LADDER if length < longest)})
         self.length = self._best = min(first, longest)
-        self._seconds: dict[int, collections.deque[float]] = {}  # the least recently run comes first
+        self._seconds: dict[
+            int, collections.deque[float]
+        ] = {}  # the least recently run comes first
         self._tried, self._right = [0.0] * longest, [0.0] * longest
         self._on_trial, self._steps_left, self._n_wrong = True, TRIAL, 0
         self._trial_seconds, self._trial_tokens = 0.0, 0
@@ -39,7 +41,10 @@ class LengthChooser:
             self._n_wrong = 0 if accepted else self._n_wrong + 1
         if length != self.length:
             return
-        self._trial_seconds, self._trial_tokens = self._trial_seconds + seconds, self._trial_tokens + accepted + 1
+        self._trial_seconds, self._trial_tokens = (
+            self._trial_seconds + seconds,
+            self._trial_tokens + accepted + 1,
+        )
         self._steps_left -= 1
         if not self._steps_left or self._n_wrong >= GIVE_UP * (1 if self._on_trial else 3):
             self._choose()
@@ -50,7 +55,9 @@ class LengthChooser:
             rates[self._best] = self._rate(self._best) * MARGIN
             self._best = max(rates, key=lambda length: rates[length])
         if self._on_trial:
-            self._credit -= max(0, self._trial_seconds - self._trial_tokens / self._rate(self._best))
+            self._credit -= max(
+                0, self._trial_seconds - self._trial_tokens / self._rate(self._best)
+            )
         self.length, self._on_trial = self._best, self._best not in self._seconds
         if not self._on_trial and (other := self._worth_trying()) is not None:
             self.length, self._on_trial = other, True
@@ -65,7 +72,11 @@ class LengthChooser:
         if self._on_trial or self._credit < 0:
             return None
         by_age = list(self._seconds)
-        return min(self._neighbours(), key=lambda length: by_age.index(length) if length in by_age else -1, default=None)
+        return min(
+            self._neighbours(),
+            key=lambda length: by_age.index(length) if length in by_age else -1,
+            default=None,
+        )
 
     def _neighbours(self) -> list[int]:
         """Kernels favour some batch sizes, so from none it looks further."""
@@ -74,7 +85,9 @@ class LengthChooser:
         return sorted({0, *near} - {self._best})
 
     def _fade(self, factor: float) -> None:
-        self._tried, self._right = ([count * factor for count in counts] for counts in (self._tried, self._right))
+        self._tried, self._right = (
+            [count * factor for count in counts] for counts in (self._tried, self._right)
+        )
 
     def _rate(self, length: int) -> float:
         tokens = reached = 1.0

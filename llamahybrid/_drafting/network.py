@@ -46,7 +46,17 @@ def model_params(source: Source, target_params: Any) -> Any:
 
 def context_params(source: Source, target_params: Any, target_ctx: Any) -> Any:
     params = llama.llama_context_default_params()
-    for name in ["n_ctx", "n_threads", "n_threads_batch", "flash_attn_type", "type_k", "type_v", "offload_kqv", "op_offload", "swa_full"]:
+    for name in [
+        "n_ctx",
+        "n_threads",
+        "n_threads_batch",
+        "flash_attn_type",
+        "type_k",
+        "type_v",
+        "offload_kqv",
+        "op_offload",
+        "swa_full",
+    ]:
         setattr(params, name, getattr(target_params, name))
     if source.kind in ("mtp", "assistant"):
         params.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP
@@ -75,12 +85,16 @@ class Network:
             self.model = target.context.model
             if source.path:
                 params = model_params(source, target.model_params)
-                self.model = lifetime.enter_context(contextlib.closing(Model(os.fspath(source.path), params)))
+                self.model = lifetime.enter_context(
+                    contextlib.closing(Model(os.fspath(source.path), params))
+                )
                 _check_vocabulary(self.model, target.context.model, source)
             lifetime.callback(self._free_parts)
             self._head = ffi.NULL
             params = context_params(source, target.context.params, target.context.ctx)
-            self.context = lifetime.enter_context(contextlib.closing(_internals.LlamaContext(model=self.model, params=params)))
+            self.context = lifetime.enter_context(
+                contextlib.closing(_internals.LlamaContext(model=self.model, params=params))
+            )
             self.ctx = self.context.ctx
             self._pointer = as_pointer("struct llama_context", self.ctx)
             self.n_batch: int = llama.llama_n_batch(self.ctx)
@@ -97,13 +111,25 @@ class Network:
         if self._adapter:
             llama.llama_adapter_lora_free(self._adapter)
 
-    def run(self, position: int, tokens: Sequence[int] | Tokens | None, rows: Floats | None, *, outputs: bool, encode: bool = False) -> None:
+    def run(
+        self,
+        position: int,
+        tokens: Sequence[int] | Tokens | None,
+        rows: Floats | None,
+        *,
+        outputs: bool,
+        encode: bool = False,
+    ) -> None:
         batch = ffi.new("struct lh_draft_batch *", {"position": position, "encode": encode})
         if tokens is not None:
-            batch.tokens = kept_tokens = ffi.from_buffer("int32_t[]", np.ascontiguousarray(tokens, np.int32))
+            batch.tokens = kept_tokens = ffi.from_buffer(
+                "int32_t[]", np.ascontiguousarray(tokens, np.int32)
+            )
             batch.n_entries = len(kept_tokens)
         if rows is not None:
-            batch.rows = _kept_rows = ffi.from_buffer("float[]", np.ascontiguousarray(rows, np.float32))
+            batch.rows = _kept_rows = ffi.from_buffer(
+                "float[]", np.ascontiguousarray(rows, np.float32)
+            )
             batch.n_entries, batch.width = rows.shape
         batch.first_output = 0 if outputs else batch.n_entries
         batch.rows_are_states = self.context.params.ctx_type == llama.LLAMA_CONTEXT_TYPE_MTP
@@ -143,7 +169,9 @@ class Network:
             self._search(0)
             self._clusters = self._load_clusters(config)
             self._clusters_key = key
-        self._search((config.mtp_cluster_topk or self._clusters.topk) if wanted and self._clusters else 0)
+        self._search(
+            (config.mtp_cluster_topk or self._clusters.topk) if wanted and self._clusters else 0
+        )
 
     def _search(self, count: int) -> None:
         with explaining(RuntimeError):
@@ -152,7 +180,9 @@ class Network:
 
     def _load_clusters(self, config: DraftConfig) -> _clusters.Clusters | None:
         head = self._source.head
-        self.cluster_obstacle = "there are no cluster weights; `llamahybrid draft cluster` makes them"
+        self.cluster_obstacle = (
+            "there are no cluster weights; `llamahybrid draft cluster` makes them"
+        )
         if not (clusters := find_clusters(self._source, config)):
             return None
         arrays = _tensors.stored_rows(clusters.centroids), clusters.biases, clusters.members
@@ -185,14 +215,20 @@ def _check_vocabulary(own: Model, target: Model, source: Source) -> None:
     # Special tokens, which come last, may be spelled differently within a family.
     n_shared = min(own.n_vocab(), target.n_vocab()) * 3 // 4
     for token in range(8, n_shared, max(1, n_shared // N_TOKENS_COMPARED)):
-        if llama.llama_vocab_get_text(own.vocab, token) != llama.llama_vocab_get_text(target.vocab, token):
-            raise ValueError(f"{source.path} is not a drafter for this model: the vocabularies differ at token {token}")
+        if llama.llama_vocab_get_text(own.vocab, token) != llama.llama_vocab_get_text(
+            target.vocab, token
+        ):
+            raise ValueError(
+                f"{source.path} is not a drafter for this model: the vocabularies differ at token {token}"
+            )
 
 
 def _load_adapter(path: StrPath, source: Source, model: Model) -> Any:
     lora = Lora.load(Path(path).expanduser(), source.lora_shapes)
     with tempfile.TemporaryDirectory() as folder, explaining(ValueError):
-        with _tensors.writing(converted := Path(folder, "lora.gguf"), source.facts.architecture) as writer:
+        with _tensors.writing(
+            converted := Path(folder, "lora.gguf"), source.facts.architecture
+        ) as writer:
             writer.add_type("adapter")
             writer.add_string("adapter.type", "lora")
             for name, (a, b) in zip(source.lora_tensors, lora.pairs, strict=True):

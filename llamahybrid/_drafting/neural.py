@@ -46,7 +46,9 @@ class Neural(Drafter):
 
     def decoded(self, position: int, tokens: Tokens) -> None:
         if self.takes_states:
-            self.states.put(position, states.of_last_batch(self.sequence.ctx, self._layers, len(tokens)))
+            self.states.put(
+                position, states.of_last_batch(self.sequence.ctx, self._layers, len(tokens))
+            )
 
     def rewound(self, position: int) -> None:
         self.states.forget_from(position)
@@ -124,7 +126,11 @@ class Attending(Neural):
         if end - start <= but:
             return start
         for first in range(start, end, self.network.n_batch):
-            self.enter(first, self.sequence.tokens[first : min(first + self.network.n_batch, end)], outputs=False)
+            self.enter(
+                first,
+                self.sequence.tokens[first : min(first + self.network.n_batch, end)],
+                outputs=False,
+            )
         self._done = end
         return end
 
@@ -157,7 +163,9 @@ class Eagle3(Attending):
     offset = -1
 
     def project(self, rows: Floats) -> Floats:
-        position = llama.llama_memory_seq_pos_max(self.network.context.memory, 0) + 1  # any that is free
+        position = (
+            llama.llama_memory_seq_pos_max(self.network.context.memory, 0) + 1
+        )  # any that is free
         self.network.run(position, None, rows, outputs=True, encode=True)
         return self.network.states(len(rows))
 

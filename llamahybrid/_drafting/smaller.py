@@ -41,7 +41,10 @@ class SmallerModel(Neural):
     def configure(self, config: DraftConfig) -> None:
         super().configure(config)
         if config != self._config:
-            self._config, self._shares_after = config, features.shared_kv_threshold(self.source, config)
+            self._config, self._shares_after = (
+                config,
+                features.shared_kv_threshold(self.source, config),
+            )
 
     def start_afresh(self) -> None:
         self._own.rewind(0)
@@ -51,7 +54,11 @@ class SmallerModel(Neural):
         history = np.minimum(self.history(token), own.n_vocab - 1)
         position = len(history) - 1
         shared = min(shared_prefix(own.tokens[: own.length], history), position)
-        if self._shares_after is not None and position > self._shares_after and position - shared > max(2, position * WORTH_COPYING):
+        if (
+            self._shares_after is not None
+            and position > self._shares_after
+            and position - shared > max(2, position * WORTH_COPYING)
+        ):
             self._take_targets_memory(history[:position])
             shared = position
         own.rewind(shared)
@@ -72,7 +79,9 @@ class SmallerModel(Neural):
             return None
         rows = np.empty((len(tokens), self.source.facts.width), np.float32)
         ids = ffi.from_buffer("int32_t[]", tokens)
-        if not lib.lh_read_embeddings(self.network.model.pointer, ids, len(tokens), ffi.from_buffer("float[]", rows)):
+        if not lib.lh_read_embeddings(
+            self.network.model.pointer, ids, len(tokens), ffi.from_buffer("float[]", rows)
+        ):
             raise RuntimeError("cannot read the drafter's embeddings")
         fitted = self.states.get(position - 1, position - 1 + len(tokens))[:, : rows.shape[1]]
         sizes = [np.linalg.norm(each, axis=1, keepdims=True) for each in (rows, fitted)]
@@ -81,17 +90,24 @@ class SmallerModel(Neural):
 
     def _take_targets_memory(self, tokens: Tokens) -> None:
         """llama.cpp's saved memory ends with a header, each layer's keys, then each layer's values."""
-        data, params = Checkpoint.take(self.sequence.ctx, len(tokens), flags=0).data, self.network.context.params
+        data, params = (
+            Checkpoint.take(self.sequence.ctx, len(tokens), flags=0).data,
+            self.network.context.params,
+        )
         n_theirs, n_ours = self.source.target.n_layer, self.source.facts.n_layer
         key_width, value_width = self.source.target.kv_widths or (0, 0)
         key_bytes = 12 + len(tokens) * row_bytes(params.type_k, key_width)
         value_bytes = 12 + len(tokens) * row_bytes(params.type_v, value_width)
         values = len(data) - n_theirs * value_bytes
         keys = values - n_theirs * key_bytes
-        cut = np.concatenate([data[: keys + n_ours * key_bytes], data[values : values + n_ours * value_bytes]])
+        cut = np.concatenate(
+            [data[: keys + n_ours * key_bytes], data[values : values + n_ours * value_bytes]]
+        )
         struct.pack_into("<I", cut.data, keys - 12, n_ours)
         self._own.rewind(0)
         if not Checkpoint(len(tokens), cut).restore(self._own.ctx, flags=0):
             llama.llama_memory_clear(self.network.context.memory, False)
-            raise RuntimeError("the drafter cannot take the model's keys and values: set mtp_shared_kv_prompt_threshold=None")
+            raise RuntimeError(
+                "the drafter cannot take the model's keys and values: set mtp_shared_kv_prompt_threshold=None"
+            )
         self._own.tokens[: len(tokens)], self._own.length = tokens, len(tokens)

@@ -58,11 +58,22 @@ class Source:
         """In the order of a DLRA file."""
         block = f"blk.{self.facts.n_layer if self.kind == 'mtp' else 0}"
         shared = "_shexp" if f"{block}.ffn_up_shexp.weight" in self.facts.tensors else ""
-        parts = ["attn_q", "attn_k", "attn_v", "attn_output", f"ffn_up{shared}", f"ffn_down{shared}"]
+        parts = [
+            "attn_q",
+            "attn_k",
+            "attn_v",
+            "attn_output",
+            f"ffn_up{shared}",
+            f"ffn_down{shared}",
+        ]
         names = [f"{block}.{part}.weight" for part in parts]
         one_layer = self.kind == "mtp" or self.facts.n_layer == 1
-        if not (self.has_weights and one_layer and all(name in self.facts.tensors for name in names)):
-            raise ValueError(f"a drafter LoRA needs a drafter of one layer with Q, K, V, O and an MLP, and {self} is not")
+        if not (
+            self.has_weights and one_layer and all(name in self.facts.tensors for name in names)
+        ):
+            raise ValueError(
+                f"a drafter LoRA needs a drafter of one layer with Q, K, V, O and an MLP, and {self} is not"
+            )
         return names
 
     @property
@@ -71,8 +82,12 @@ class Source:
         return [(n_in, n_out) for n_out, n_in in shapes]
 
     def longest_draft(self, config: DraftConfig) -> int:
-        limit = (self.facts.number("block_size") or 16) - 1 if self.kind == "dflash" else LONGEST_DRAFT
-        usual = USUAL_LONGEST.get(self.kind, LONGEST_ON_RECURRENT if self.target.recurrent else LONGEST_LOOKUP)
+        limit = (
+            (self.facts.number("block_size") or 16) - 1 if self.kind == "dflash" else LONGEST_DRAFT
+        )
+        usual = USUAL_LONGEST.get(
+            self.kind, LONGEST_ON_RECURRENT if self.target.recurrent else LONGEST_LOOKUP
+        )
         return min(limit, usual if config.n_max is None else config.n_max)
 
 
@@ -89,7 +104,9 @@ def identify(named: Any, target: ModelFacts) -> Source | None:
     if named in (AUTO, "mtp", "ngram"):
         return Source("mtp" if named == AUTO else named, target)
     if not (path := Path(named).expanduser()).exists():
-        raise ValueError(f'draft must be "auto", None, "mtp", "ngram" or a GGUF, and there is no file {path}')
+        raise ValueError(
+            f'draft must be "auto", None, "mtp", "ngram" or a GGUF, and there is no file {path}'
+        )
     own = read_facts(path)
     only_mtp = own.has_mtp and not any(name.startswith("blk.0.") for name in own.tensors)
     source = Source(KINDS.get(own.architecture, "mtp" if only_mtp else "model"), target, path, own)
@@ -100,25 +117,37 @@ def identify(named: Any, target: ModelFacts) -> Source | None:
 
 def _misfit(source: Source) -> str | None:
     own, target = source.facts, source.target
-    if abs(own.n_vocab - target.n_vocab) > (target.n_vocab // 256 if source.kind == "model" else 0):  # padding
+    if abs(own.n_vocab - target.n_vocab) > (
+        target.n_vocab // 256 if source.kind == "model" else 0
+    ):  # padding
         return f"its vocabulary has {own.n_vocab} tokens, and the model's {target.n_vocab}"
     if source.kind == "model":
         return None
-    key = {"eagle3": "target_hidden_size", "assistant": "embedding_length_out"}.get(source.kind, "embedding_length")
+    key = {"eagle3": "target_hidden_size", "assistant": "embedding_length_out"}.get(
+        source.kind, "embedding_length"
+    )
     widths = [own.number(key)]
     if source.kind == "eagle3" and not {"token_embd.weight", "output.weight"} <= own.tensors.keys():
         widths.append(own.width)
     if wrong := [width for width in widths if width != target.width]:
         return f"it is made for a width of {wrong[0]}, and the model has {target.width}"
-    if not source.target_layers or not all(-1 <= layer < target.n_layer for layer in source.target_layers):
+    if not source.target_layers or not all(
+        -1 <= layer < target.n_layer for layer in source.target_layers
+    ):
         return f"it reads layers {source.target_layers}, and the model has {target.n_layer}"
     if source.kind == "assistant":
         keys = ("attention.key_length", "attention.key_length_swa", "attention.head_count_kv")
-        if target.architecture != "gemma4" or any(own.number(key) != target.number(key) for key in keys):
+        if target.architecture != "gemma4" or any(
+            own.number(key) != target.number(key) for key in keys
+        ):
             return "it reads the keys and values of a Gemma 4 model of other dimensions"
     if source.kind == "dflash":
-        if any(map(own.tensors.get, DFLASH_RELATIVES)) or any("lilicorr" in key for key in own.metadata):
-            return "it is a DSpark, DFlash 2 or LiliCorr drafter, which only `llamahybrid serve` runs"
+        if any(map(own.tensors.get, DFLASH_RELATIVES)) or any(
+            "lilicorr" in key for key in own.metadata
+        ):
+            return (
+                "it is a DSpark, DFlash 2 or LiliCorr drafter, which only `llamahybrid serve` runs"
+            )
         if "tokenizer.ggml.mask_token_id" not in own.metadata:
             return "it names no mask token"
     return None

@@ -38,7 +38,9 @@ class Tally:
 
     def stats(self) -> DraftStats:
         steps = max(self.drafted, default=0)
-        return DraftStats(sum(self.drafted), sum(self.accepted), steps, tuple(self.accepted), tuple(self.drafted))
+        return DraftStats(
+            sum(self.drafted), sum(self.accepted), steps, tuple(self.accepted), tuple(self.drafted)
+        )
 
 
 @dataclass
@@ -66,9 +68,16 @@ class Speculation:
 
 
 class WithDrafter(Speculation):
-    def __init__(self, drafter: Drafter, lengths: LengthChooser | int, min_output: int, tally: Tally) -> None:
+    def __init__(
+        self, drafter: Drafter, lengths: LengthChooser | int, min_output: int, tally: Tally
+    ) -> None:
         super().__init__(drafter.sequence)
-        self._drafter, self._lengths, self._min_output, self._tally = drafter, lengths, min_output, tally
+        self._drafter, self._lengths, self._min_output, self._tally = (
+            drafter,
+            lengths,
+            min_output,
+            tally,
+        )
         self._last: _Step | None = None
         self._usual = True
 

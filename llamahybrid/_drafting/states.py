@@ -15,14 +15,18 @@ SPARE_ROWS = 512
 
 
 def exposes(ctx: Any, layers: Sequence[int]) -> bool:
-    return all(lib.lh_exposes_state(as_pointer("struct llama_context", ctx), layer) for layer in layers)
+    return all(
+        lib.lh_exposes_state(as_pointer("struct llama_context", ctx), layer) for layer in layers
+    )
 
 
 def ask_for(ctx: Any, facts: ModelFacts, layers: Sequence[int]) -> None:
     """For the inputs of these layers; -1 is the state after the last."""
     if not exposes(ctx, layers):
         wanted = "its last hidden state" if -1 in layers else "its layers' inputs"
-        raise ValueError(f"the {facts.architecture} architecture does not expose {wanted}, which the drafter needs")
+        raise ValueError(
+            f"the {facts.architecture} architecture does not expose {wanted}, which the drafter needs"
+        )
     for layer in layers:
         if layer < 0:
             llama.llama_set_embeddings_nextn(ctx, True, False)
@@ -34,8 +38,14 @@ def of_last_batch(ctx: Any, layers: Sequence[int], count: int) -> Floats:
     """[count, the layers side by side]"""
     model, parts = llama.llama_get_model(ctx), []
     for layer in layers:
-        width = llama.llama_model_n_embd_out(model) if layer < 0 else llama.llama_model_n_embd(model)
-        rows = llama.llama_get_embeddings_nextn(ctx) if layer < 0 else llama.llama_get_embeddings_layer_inp(ctx, layer)
+        width = (
+            llama.llama_model_n_embd_out(model) if layer < 0 else llama.llama_model_n_embd(model)
+        )
+        rows = (
+            llama.llama_get_embeddings_nextn(ctx)
+            if layer < 0
+            else llama.llama_get_embeddings_layer_inp(ctx, layer)
+        )
         parts.append(np.ctypeslib.as_array(rows, (count, width)))
     return np.concatenate(parts, axis=1)
 

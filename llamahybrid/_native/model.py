@@ -47,7 +47,9 @@ class Model(_internals.LlamaModel):  # type: ignore[misc]
             size = -(len(text) + 8)
             while size < 0:  # the answer to too small a buffer is minus the size needed
                 tokens = (llama.llama_token * -size)()
-                size = llama.llama_tokenize(self.vocab, text, len(text), tokens, len(tokens), add_bos, special)
+                size = llama.llama_tokenize(
+                    self.vocab, text, len(text), tokens, len(tokens), add_bos, special
+                )
             return list(tokens[:size])
 
     def token_to_piece(self, token: int, special: bool = False) -> bytes:
@@ -57,7 +59,9 @@ class Model(_internals.LlamaModel):  # type: ignore[misc]
             size = -32
             while size < 0:
                 buffer = ctypes.create_string_buffer(-size)
-                size = llama.llama_token_to_piece(self.vocab, int(token), buffer, len(buffer), 0, special)
+                size = llama.llama_token_to_piece(
+                    self.vocab, int(token), buffer, len(buffer), 0, special
+                )
             return buffer.raw[:size]
 
     def detokenize(self, tokens: Iterable[int], special: bool = False) -> bytes:

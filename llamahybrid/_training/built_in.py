@@ -54,7 +54,9 @@ PROGRAMS = _split("""
     finds the longest common subsequence; writes a log file; shuffles a deck of cards;
     converts temperatures; queries a database for users; groups anagrams; does a quicksort;
     computes Fibonacci numbers; replaces text with a regular expression; limits a request rate""")
-LANGUAGES = _split("Python; Python; Python; JavaScript; TypeScript; Java; C; C++; Go; Rust; C#; Bash")
+LANGUAGES = _split(
+    "Python; Python; Python; JavaScript; TypeScript; Java; C; C++; Go; Rust; C#; Bash"
+)
 ABOUT_A_PROGRAM = _split("""
     Write a {} function that {}.; Show me {} code that {}, and explain it.;
     In {}, write a program that {}. Add comments.; Write unit tests for a {} function that {}.;
@@ -92,10 +94,14 @@ def question(rng: random.Random) -> str:
         return rng.choice(ABOUT_A_PROGRAM).format(rng.choice(LANGUAGES), rng.choice(PROGRAMS))
     if kind < 0.31:
         return rng.choice(SUMS).format(*(rng.randint(2, 60) for _ in range(3)))
-    return rng.choice(IN_OTHER_LANGUAGES if kind < 0.41 else ABOUT_A_TOPIC).format(*rng.sample(TOPICS, 2))
+    return rng.choice(IN_OTHER_LANGUAGES if kind < 0.41 else ABOUT_A_TOPIC).format(
+        *rng.sample(TOPICS, 2)
+    )
 
 
 def conversation(rng: random.Random) -> list[dict[str, str]]:
     """Mostly with a short system prompt, as a template's own can be long and is always the same."""
-    system = [{"role": "system", "content": rng.choice(SYSTEM_PROMPTS)}] if rng.random() < 0.8 else []
+    system = (
+        [{"role": "system", "content": rng.choice(SYSTEM_PROMPTS)}] if rng.random() < 0.8 else []
+    )
     return [*system, {"role": "user", "content": question(rng)}]

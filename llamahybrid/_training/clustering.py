@@ -33,14 +33,22 @@ def fit(head: Tensor, work: Work, size: int, method: str, path: Path) -> dict[st
     else:
         owners = np.arange(n_rows) % count
     members = _members(owners, count, size)
-    centroids = np.concatenate([_tensors.values(head, part.ravel()).reshape(*part.shape, width).mean(1) for part in _chunks(members, CHUNK // size + 1)])
+    centroids = np.concatenate(
+        [
+            _tensors.values(head, part.ravel()).reshape(*part.shape, width).mean(1)
+            for part in _chunks(members, CHUNK // size + 1)
+        ]
+    )
     biases = np.zeros(count, np.float32)
     if method == "kmeans":
         centroids, biases = _classifier(centroids, states, owners[top_tokens], top_logits)
 
     row_bytes = _tensors.row_bytes(head.kind, width)
     fixed_bytes = count * (width * 34 // 32 + 4)  # Q8_0 centroids, and biases
-    topk = min(count, max(1, int((BYTE_SHARE * n_rows * row_bytes - fixed_bytes) // (size * (row_bytes + 4)))))
+    topk = min(
+        count,
+        max(1, int((BYTE_SHARE * n_rows * row_bytes - fixed_bytes) // (size * (row_bytes + 4)))),
+    )
     _clusters.save(path, head, centroids, biases, members, topk)
     scores = unseen @ centroids.T + biases
     ranks = (scores > np.take_along_axis(scores, owners[unseen_tokens[:, :1]], 1)).sum(1)
@@ -63,7 +71,11 @@ def _states(work: Work) -> list[list[npt.NDArray[Any]]]:
     for number in range(len(work.samples)):
         sample = work.read(number)
         taught = slice(sample.first_taught, None)
-        arrays = sample.final_states[taught].astype(np.float32), sample.top_tokens[taught], sample.top_logits[taught]
+        arrays = (
+            sample.final_states[taught].astype(np.float32),
+            sample.top_tokens[taught],
+            sample.top_logits[taught],
+        )
         parts[number % CHECK_EVERY == 1].append(arrays)
         if sum(len(each[0]) for each in parts[0]) >= MAX_STATES:
             break
@@ -75,16 +87,22 @@ def _states(work: Work) -> list[list[npt.NDArray[Any]]]:
 def _axes(states: Floats) -> tuple[Floats, Floats]:
     """The principal axes of the states, as columns, and the spread along each."""
     variances, axes = np.linalg.eigh(np.cov(states[:: len(states) // 16384 + 1].T))
-    return axes.astype(np.float32), np.sqrt(np.maximum(variances, variances.mean() * 1e-3)).astype(np.float32)
+    return axes.astype(np.float32), np.sqrt(np.maximum(variances, variances.mean() * 1e-3)).astype(
+        np.float32
+    )
 
 
 def _sketch(head: Tensor, states: Floats) -> Floats:
     """Short rows, which are close together where the tokens' logits rise and fall together."""
     axes, spread = _axes(states)
     transform = (axes * spread)[:, -SKETCH_WIDTH:]
-    rows = np.concatenate([_tensors.values(head, part) @ transform for part in _chunks(np.arange(head.shape[0]))])
+    rows = np.concatenate(
+        [_tensors.values(head, part) @ transform for part in _chunks(np.arange(head.shape[0]))]
+    )
     rows -= rows.mean(0)
-    return np.asarray(rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-20), np.float32)
+    return np.asarray(
+        rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-20), np.float32
+    )
 
 
 def _kmeans(rows: Floats, count: int, size: int) -> Indices:
@@ -102,7 +120,9 @@ def _assign(rows: Floats, centres: Floats, size: int) -> Indices:
     while len(waiting := np.flatnonzero(owners < 0)):
         with_room = np.flatnonzero(room)
         open_centres = centres[with_room].T
-        asked = with_room[np.concatenate([(rows[part] @ open_centres).argmax(1) for part in _chunks(waiting)])]
+        asked = with_room[
+            np.concatenate([(rows[part] @ open_centres).argmax(1) for part in _chunks(waiting)])
+        ]
         order = np.lexsort((-np.einsum("ij,ij->i", rows[waiting], centres[asked]), asked))
         waiting, asked = waiting[order], asked[order]
         taken = np.arange(len(asked)) - np.searchsorted(asked, asked) < room[asked]
@@ -114,10 +134,17 @@ def _assign(rows: Floats, centres: Floats, size: int) -> Indices:
 def _members(owners: Indices, count: int, size: int) -> Indices:
     """A cluster that is not full repeats its rows."""
     order = np.argsort(owners, kind="stable")
-    return np.stack([np.resize(rows, size) for rows in np.split(order, np.searchsorted(owners[order], range(1, count)))])
+    return np.stack(
+        [
+            np.resize(rows, size)
+            for rows in np.split(order, np.searchsorted(owners[order], range(1, count)))
+        ]
+    )
 
 
-def _classifier(centroids: Floats, states: Floats, clusters: Indices, logits: Floats) -> tuple[Floats, Floats]:
+def _classifier(
+    centroids: Floats, states: Floats, clusters: Indices, logits: Floats
+) -> tuple[Floats, Floats]:
     """Softmax regression from the centroids, by Adam, on whitened states."""
     axes, spread = _axes(states)
     mean, whiten = states.mean(0), axes / spread

@@ -41,70 +41,124 @@ WITHOUT_ACTIVATIONS = 0.03  # of the samples, so that mtp_activation_threshold=N
 class Distillation:
     """A new drafter is trained on states of unit size; `finish` folds the scales into its weights."""
 
-    def __init__(self, model: Eagle, recipe: Recipe, work: Work, tables: dict[str, _gguf.Tensor]) -> None:
+    def __init__(
+        self, model: Eagle, recipe: Recipe, work: Work, tables: dict[str, _gguf.Tensor]
+    ) -> None:
         """`tables` has the embeddings and the head that the drafter will run with, and any d2t."""
-        self.device = torch.device("cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu")
+        self.device = torch.device(
+            "cuda"
+            if torch.cuda.is_available()
+            else "mps"
+            if torch.backends.mps.is_available()
+            else "cpu"
+        )
         self.model, self._recipe, self._work = model.to(self.device), recipe, work
         self._embeddings = table(tables["embeddings"])
-        self._head = self._embeddings if tables["head"] == tables["embeddings"] else table(tables["head"])
+        self._head = (
+            self._embeddings if tables["head"] == tables["embeddings"] else table(tables["head"])
+        )
         self._row_of_token = torch.arange(len(self._embeddings))
         if "d2t" in tables:
             self._row_of_token[:] = -1
-            self._row_of_token[_tensors.values(tables["d2t"]).ravel()] = torch.arange(len(self._head))
+            self._row_of_token[_tensors.values(tables["d2t"]).ravel()] = torch.arange(
+                len(self._head)
+            )
         self._survey([work.read(number) for number in range(min(N_SURVEYED, len(work.samples)))])
 
     def _survey(self, samples: list[Sample]) -> None:
         def typical_size(name: str) -> Tensor:  # the first position's states are huge
-            squares = [np.square(getattr(sample, name)[2:], dtype=np.float32).mean(0) for sample in samples]
+            squares = [
+                np.square(getattr(sample, name)[2:], dtype=np.float32).mean(0) for sample in samples
+            ]
             return torch.from_numpy(np.sqrt(np.median(squares, axis=0)) + 1e-6).to(self.device)
 
-        rows = self._row_of_token[np.concatenate([sample.top_tokens[:, :4].ravel() for sample in samples])]
+        rows = self._row_of_token[
+            np.concatenate([sample.top_tokens[:, :4].ravel() for sample in samples])
+        ]
         counts = torch.bincount(rows[rows >= 0], minlength=len(self._head))
         self._common_rows = counts.topk(min(N_COMMON_ROWS, len(counts))).indices
         self._input_scale = self._output_scale = torch.ones(1, device=self.device)
         if self._recipe.state_weight:
-            self._input_scale, self._state_scale = typical_size("layer_inputs"), typical_size("final_states")
+            self._input_scale, self._state_scale = (
+                typical_size("layer_inputs"),
+                typical_size("final_states"),
+            )
             first = samples[0]  # some architectures scale the head's product
-            products = torch.einsum("tkw,tw->tk", self._head[first.top_tokens].float(), torch.from_numpy(first.final_states).float())
-            self._output_scale = self._state_scale * float((products * torch.from_numpy(first.top_logits)).sum() / products.square().sum())
+            products = torch.einsum(
+                "tkw,tw->tk",
+                self._head[first.top_tokens].float(),
+                torch.from_numpy(first.final_states).float(),
+            )
+            self._output_scale = self._state_scale * float(
+                (products * torch.from_numpy(first.top_logits)).sum() / products.square().sum()
+            )
 
     def _judge(self, sample: Sample, depth: int, *, training: bool) -> tuple[Tensor, Tensor]:
         """The summed loss, and whether each first token of a draft is right."""
-        inputs = torch.from_numpy(sample.layer_inputs[:-1]).to(self.device).float() / self._input_scale
+        inputs = (
+            torch.from_numpy(sample.layer_inputs[:-1]).to(self.device).float() / self._input_scale
+        )
         if training and self._recipe.dropout:
-            inputs = functional.dropout(inputs, self._recipe.dropout) * (random.random() > WITHOUT_ACTIVATIONS)
-        outputs = self.model(self._embeddings[sample.tokens[1:]].to(self.device).float(), inputs, depth)
+            inputs = functional.dropout(inputs, self._recipe.dropout) * (
+                random.random() > WITHOUT_ACTIVATIONS
+            )
+        outputs = self.model(
+            self._embeddings[sample.tokens[1:]].to(self.device).float(), inputs, depth
+        )
 
         first = max(depth, int(sample.first_taught))
         top_rows = self._row_of_token[sample.top_tokens[first:]]
-        wanted = (torch.from_numpy(sample.top_logits[first:]) / TEACHER_TEMPERATURE).softmax(-1) * (top_rows >= 0)
+        wanted = (torch.from_numpy(sample.top_logits[first:]) / TEACHER_TEMPERATURE).softmax(-1) * (
+            top_rows >= 0
+        )
         # The whole head would cost more than the drafter itself.
-        rows, places = torch.cat([top_rows.clamp(min=0).flatten(), self._common_rows]).unique(return_inverse=True)
-        places, wanted = places[: top_rows.numel()].view_as(top_rows).to(self.device), wanted.to(self.device)
+        rows, places = torch.cat([top_rows.clamp(min=0).flatten(), self._common_rows]).unique(
+            return_inverse=True
+        )
+        places, wanted = (
+            places[: top_rows.numel()].view_as(top_rows).to(self.device),
+            wanted.to(self.device),
+        )
         head = self._head[rows].to(self.device).float()
         losses, guesses = [], []
         for output in (each[first - 1 :] for each in outputs):
             logits = (output * self._output_scale) @ head.T
-            loss = -(wanted * (logits / TEACHER_TEMPERATURE).log_softmax(-1).gather(1, places)).sum()
+            loss = -(
+                wanted * (logits / TEACHER_TEMPERATURE).log_softmax(-1).gather(1, places)
+            ).sum()
             if self._recipe.state_weight:
-                states = torch.from_numpy(sample.final_states[first:]).to(self.device) / self._state_scale
+                states = (
+                    torch.from_numpy(sample.final_states[first:]).to(self.device)
+                    / self._state_scale
+                )
                 loss = loss + self._recipe.state_weight * (output - states).square().mean(-1).sum()
             losses.append(loss)
             guesses.append(logits.argmax(-1))
         return losses[0] + sum(losses[1:]) / 2, guesses[0] == places[:, 0]
 
     def _shuffled(self) -> Iterator[Sample]:
-        numbers = [number for number in range(len(self._work.samples)) if (number + 1) % CHECK_EVERY]
+        numbers = [
+            number for number in range(len(self._work.samples)) if (number + 1) % CHECK_EVERY
+        ]
         while True:
             yield from map(self._work.read, random.sample(numbers, len(numbers)))
 
     def run(self, seconds: float) -> None:
         work, recipe = self._work, self._recipe
         trained = [weights for weights in self.model.parameters() if weights.requires_grad]
-        groups = [{"params": [w for w in trained if w.dim() == 2]}, {"params": [w for w in trained if w.dim() == 1], "weight_decay": 0}]
-        optimiser = torch.optim.AdamW(groups, betas=(0.9, 0.98), weight_decay=recipe.weight_decay, fused=True)
+        groups = [
+            {"params": [w for w in trained if w.dim() == 2]},
+            {"params": [w for w in trained if w.dim() == 1], "weight_decay": 0},
+        ]
+        optimiser = torch.optim.AdamW(
+            groups, betas=(0.9, 0.98), weight_decay=recipe.weight_decay, fused=True
+        )
         if (checkpoint := work.folder / "checkpoint.pt").exists():
-            for part, state in zip((self.model, optimiser), torch.load(checkpoint, self.device, weights_only=True), strict=True):
+            for part, state in zip(
+                (self.model, optimiser),
+                torch.load(checkpoint, self.device, weights_only=True),
+                strict=True,
+            ):
                 part.load_state_dict(state)
 
         def save() -> None:
@@ -112,7 +166,10 @@ class Distillation:
                 torch.save([self.model.state_dict(), optimiser.state_dict()], temporary)
             work.save()
 
-        samples, unseen = self._shuffled(), itertools.cycle(range(CHECK_EVERY - 1, len(work.samples), CHECK_EVERY))
+        samples, unseen = (
+            self._shuffled(),
+            itertools.cycle(range(CHECK_EVERY - 1, len(work.samples), CHECK_EVERY)),
+        )
         lately: collections.deque[bool] = collections.deque(maxlen=4096)
         try:
             for step, gone in enumerate(work.steps("training", seconds), 1):
@@ -120,7 +177,9 @@ class Distillation:
                     group["lr"] = recipe.learning_rate * min(gone / WARM_UP, 1 - gone)
                 n_tokens = 0
                 while n_tokens < TOKENS_PER_STEP:
-                    loss, right = self._judge(next(samples), 1 + (gone > UNROLL_FROM), training=True)
+                    loss, right = self._judge(
+                        next(samples), 1 + (gone > UNROLL_FROM), training=True
+                    )
                     torch.autograd.backward(loss / TOKENS_PER_STEP)
                     n_tokens += len(right)
                 torch.nn.utils.clip_grad_norm_(trained, 1.0)

@@ -40,7 +40,9 @@ class Design:
         layers = [min(2, target.n_layer - 1), target.n_layer // 2, target.n_layer - 1]
         n_head = max(2, target.width // 128)
         # Most of a head is not rotated, so it can find a word at any distance.
-        return cls(layers, target.width, n_head, n_head, head_size=64, n_rotated=16, ffn_width=target.width)
+        return cls(
+            layers, target.width, n_head, n_head, head_size=64, n_rotated=16, ffn_width=target.width
+        )
 
     @classmethod
     def of(cls, drafter: ModelFacts) -> Design:
@@ -50,14 +52,24 @@ class Design:
         n_head = drafter.number("attention.head_count")
         head_size = drafter.number("attention.key_length") or drafter.width // n_head
         return cls(
-            drafter.metadata[f"{ARCHITECTURE}.target_layers"], drafter.width, n_head,
-            drafter.number("attention.head_count_kv") or n_head, head_size,
-            drafter.number("rope.dimension_count") or head_size, drafter.number("feed_forward_length"),
-            key("rope.freq_base") or cls.rope_base, key("attention.layer_norm_rms_epsilon"), bool(key("norm_before_residual")),
+            drafter.metadata[f"{ARCHITECTURE}.target_layers"],
+            drafter.width,
+            n_head,
+            drafter.number("attention.head_count_kv") or n_head,
+            head_size,
+            drafter.number("rope.dimension_count") or head_size,
+            drafter.number("feed_forward_length"),
+            key("rope.freq_base") or cls.rope_base,
+            key("attention.layer_norm_rms_epsilon"),
+            bool(key("norm_before_residual")),
         )
 
     def shapes(self, target_width: int) -> dict[str, tuple[int, ...]]:
-        width, queries, keys = self.width, self.n_head * self.head_size, self.n_head_kv * self.head_size
+        width, queries, keys = (
+            self.width,
+            self.n_head * self.head_size,
+            self.n_head_kv * self.head_size,
+        )
         return {
             "fc": (width, len(self.layers) * target_width),
             "attn_q": (queries, 2 * width),
@@ -79,7 +91,9 @@ def table(tensor: _gguf.Tensor) -> Tensor:
     """A frozen matrix with a row for each token, in half precision."""
     rows = torch.empty(tensor.shape, dtype=torch.float16)
     for start in range(0, len(rows), TABLE_CHUNK):
-        rows[start : start + TABLE_CHUNK] = torch.from_numpy(_tensors.values(tensor, slice(start, start + TABLE_CHUNK)))
+        rows[start : start + TABLE_CHUNK] = torch.from_numpy(
+            _tensors.values(tensor, slice(start, start + TABLE_CHUNK))
+        )
     return rows
 
 
@@ -112,9 +126,22 @@ class Eagle(nn.Module):
             raise ValueError(f"only an eagle3 drafter can be tuned, and this is {source}")
         design, tensors = Design.of(source.facts), source.facts.tensors
         names = {name: tensor_name(name) for name in design.shapes(source.target.width)}
-        if others := tensors.keys() - {*names.values(), "token_embd.weight", "output.weight", "d2t"}:
+        if others := tensors.keys() - {
+            *names.values(),
+            "token_embd.weight",
+            "output.weight",
+            "d2t",
+        }:
             raise ValueError(f"the drafter {source} cannot be tuned, as it has {min(others)}")
-        return cls(design, {name: torch.from_numpy(_tensors.values(tensors[stored])).reshape(tensors[stored].shape) for name, stored in names.items()})
+        return cls(
+            design,
+            {
+                name: torch.from_numpy(_tensors.values(tensors[stored])).reshape(
+                    tensors[stored].shape
+                )
+                for name, stored in names.items()
+            },
+        )
 
     def add_lora(self, rank: int) -> None:
         """Freezes everything else. Alpha is the rank, so the change is B A."""
@@ -125,7 +152,10 @@ class Eagle(nn.Module):
             self.lora[f"{name}_b"] = torch.zeros(n_out, rank)
 
     def trained_lora(self) -> Lora:
-        pairs = [(self.lora[f"{name}_a"].numpy(force=True), self.lora[f"{name}_b"].numpy(force=True)) for name in LORA_MATRICES]
+        pairs = [
+            (self.lora[f"{name}_a"].numpy(force=True), self.lora[f"{name}_b"].numpy(force=True))
+            for name in LORA_MATRICES
+        ]
         return Lora(len(pairs[0][0]), pairs)
 
     def project(self, name: str, x: Tensor) -> Tensor:
@@ -146,15 +176,33 @@ class Eagle(nn.Module):
         for step in range(depth):
             normed = self.norm("attn_norm_2", state)
             both = torch.cat([embedded, normed], dim=-1)
-            q, k, v = (self.project(f"attn_{part}", both).unflatten(-1, (-1, self.design.head_size)).transpose(0, 1) for part in "qkv")
+            q, k, v = (
+                self.project(f"attn_{part}", both)
+                .unflatten(-1, (-1, self.design.head_size))
+                .transpose(0, 1)
+                for part in "qkv"
+            )
             keys.append(self._rotate(k))
             values.append(v)
             # A later token of a draft sees the true entries before the draft, then the draft's own.
-            mask = torch.cat([distance >= step, *(distance == back for back in reversed(range(step)))], dim=1)
-            seen = functional.scaled_dot_product_attention(self._rotate(q)[None], torch.cat(keys, 1)[None], torch.cat(values, 1)[None], mask, enable_gqa=True)
-            x = (normed if self.design.norm_before_residual else state) + self.project("attn_output", seen[0].transpose(0, 1).flatten(1))
+            mask = torch.cat(
+                [distance >= step, *(distance == back for back in reversed(range(step)))], dim=1
+            )
+            seen = functional.scaled_dot_product_attention(
+                self._rotate(q)[None],
+                torch.cat(keys, 1)[None],
+                torch.cat(values, 1)[None],
+                mask,
+                enable_gqa=True,
+            )
+            x = (normed if self.design.norm_before_residual else state) + self.project(
+                "attn_output", seen[0].transpose(0, 1).flatten(1)
+            )
             inner = self.norm("ffn_norm", x)
-            x = x + self.project("ffn_down", functional.silu(self.project("ffn_gate", inner)) * self.project("ffn_up", inner))
+            x = x + self.project(
+                "ffn_down",
+                functional.silu(self.project("ffn_gate", inner)) * self.project("ffn_up", inner),
+            )
             outputs.append(self.norm("output_norm", x))
             state = x.roll(1, dims=0)
         return outputs
@@ -167,11 +215,19 @@ class Eagle(nn.Module):
         turned = torch.stack([even * cos - odd * sin, even * sin + odd * cos], dim=-1).flatten(-2)
         return torch.cat([turned, heads[..., size:]], dim=-1)
 
-    def save(self, path: Path, target_path: str, target: ModelFacts, kind: _tensors.Type = _tensors.Type.Q8_0) -> None:
+    def save(
+        self,
+        path: Path,
+        target_path: str,
+        target: ModelFacts,
+        kind: _tensors.Type = _tensors.Type.Q8_0,
+    ) -> None:
         """Without embeddings or a head: llama.cpp borrows the target's."""
         design = self.design
         with _tensors.writing(path, ARCHITECTURE) as writer:
-            writer.add_name(f"Drafter for {target.metadata.get('general.name', Path(target_path).stem)}")
+            writer.add_name(
+                f"Drafter for {target.metadata.get('general.name', Path(target_path).stem)}"
+            )
             writer.add_block_count(1)
             writer.add_context_length(target.number("context_length"))
             writer.add_embedding_length(design.width)
@@ -191,7 +247,9 @@ class Eagle(nn.Module):
             for name, weights in self.weights.items():
                 if name == "fc" and kind != _tensors.Type.F32:
                     # A few of its inputs are huge. Q8_0 would round them together with the rest.
-                    writer.add_tensor(tensor_name(name), weights.numpy(force=True).astype("float16"))
+                    writer.add_tensor(
+                        tensor_name(name), weights.numpy(force=True).astype("float16")
+                    )
                 elif weights.dim() == 2:
                     _tensors.add_matrix(writer, tensor_name(name), weights.numpy(force=True), kind)
                 else:

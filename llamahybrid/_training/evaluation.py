@@ -23,11 +23,15 @@ def timed_reply(llm: Llama, prompt: Sequence[int], n_tokens: int, draft: Any) ->
         times.append(devices.now())
         return False
 
-    llm.create_completion(list(prompt), max_tokens=n_tokens, temperature=0, draft=draft, stopping_criteria=note_time)
+    llm.create_completion(
+        list(prompt), max_tokens=n_tokens, temperature=0, draft=draft, stopping_criteria=note_time
+    )
     return (len(times) - 1, times[-1] - times[0]) if times else (0, 0.0)
 
 
-def compare_speeds(llm: Llama, prompts: Sequence[Sequence[int]], n_tokens: int, draft: Any = "auto") -> tuple[float, float]:
+def compare_speeds(
+    llm: Llama, prompts: Sequence[Sequence[int]], n_tokens: int, draft: Any = "auto"
+) -> tuple[float, float]:
     """Tokens a second without the drafter and with it. The two take turns to go first."""
     totals = np.zeros((2, 2))
     for number, prompt in enumerate(prompts):
@@ -37,15 +41,29 @@ def compare_speeds(llm: Llama, prompts: Sequence[Sequence[int]], n_tokens: int, 
     return float(plain), float(with_drafter)
 
 
-def acceptance(llm: Llama, prompts: Sequence[Sequence[int]], n_tokens: int, **settings: Any) -> DraftStats:
+def acceptance(
+    llm: Llama, prompts: Sequence[Sequence[int]], n_tokens: int, **settings: Any
+) -> DraftStats:
     """Of drafts of the full length."""
     llm._drafters.tally.clear()
     for prompt in prompts:
-        timed_reply(llm, prompt, n_tokens, DraftConfig(adaptive=False, mtp_min_output_tokens=None, **settings))
+        timed_reply(
+            llm,
+            prompt,
+            n_tokens,
+            DraftConfig(adaptive=False, mtp_min_output_tokens=None, **settings),
+        )
     return llm.draft_stats()
 
 
-def evaluate(llm: Llama, prompts: Sequence[Sequence[int]], n_tokens: int, announce: Callable[[str], object], *, timed: bool) -> dict[str, Any]:
+def evaluate(
+    llm: Llama,
+    prompts: Sequence[Sequence[int]],
+    n_tokens: int,
+    announce: Callable[[str], object],
+    *,
+    timed: bool,
+) -> dict[str, Any]:
     announce("measuring acceptance")
     stats = acceptance(llm, prompts, n_tokens)
     by_position = zip(stats.accepted_by_position, stats.drafted_by_position, strict=True)
@@ -58,5 +76,10 @@ def evaluate(llm: Llama, prompts: Sequence[Sequence[int]], n_tokens: int, announ
     if timed:
         announce("measuring speed")
         plain, drafted = compare_speeds(llm, prompts, n_tokens)
-        report |= {"kind": devices.kind_of_figures(), "plain_tps": plain, "drafted_tps": drafted, "speed_ratio": drafted / max(plain, 1e-9)}
+        report |= {
+            "kind": devices.kind_of_figures(),
+            "plain_tps": plain,
+            "drafted_tps": drafted,
+            "speed_ratio": drafted / max(plain, 1e-9),
+        }
     return report

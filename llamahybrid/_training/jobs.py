@@ -28,17 +28,29 @@ class Job:
     minutes: float
 
     @contextlib.contextmanager
-    def after_writing(self, kind: str, head: Tensor, layers: list[int], *identity: object) -> Iterator[tuple[Work, float]]:
+    def after_writing(
+        self, kind: str, head: Tensor, layers: list[int], *identity: object
+    ) -> Iterator[tuple[Work, float]]:
         """Yields the work and the seconds that are left for it."""
         folder = self.output.with_name(f"{self.output.name}.work")
         inputs = [self.model["model_path"], *self.texts]
-        if self.output.is_dir() or any(self.output.resolve() == Path(each).resolve() for each in inputs):
+        if self.output.is_dir() or any(
+            self.output.resolve() == Path(each).resolve() for each in inputs
+        ):
             raise ValueError(f"the output {self.output} is a folder, or one of the inputs")
         asked = prompts.endless(self.texts, seed=len(list(folder.glob("*.npz"))))
         texts = [[str(path.resolve()), path.stat().st_size] for path in map(Path, self.texts)]
         seconds = 60 * self.minutes * WRITING_SHARE[kind]
         with Writer(layers=layers, **self.model) as writer:
-            work = Work(folder, {"kind": kind, "head": head.fingerprint(), "texts": texts, "with": [layers, *identity]})
+            work = Work(
+                folder,
+                {
+                    "kind": kind,
+                    "head": head.fingerprint(),
+                    "texts": texts,
+                    "with": [layers, *identity],
+                },
+            )
             writer.write(work, asked, seconds)
         yield work, 60 * self.minutes - seconds
         work.remove()
@@ -66,7 +78,9 @@ def train(job: Job) -> None:
     head, design = _head_of(facts), eagle.Design.for_model(facts)
     with job.after_writing("train", head, design.layers) as (work, seconds):
         tables = {"embeddings": facts.tensors["token_embd.weight"], "head": head}
-        fitting = distil.Distillation(eagle.Eagle.untrained(design), distil.FROM_SCRATCH, work, tables)
+        fitting = distil.Distillation(
+            eagle.Eagle.untrained(design), distil.FROM_SCRATCH, work, tables
+        )
         fitting.run(seconds)
         fitting.finish().save(job.output, job.model["model_path"], facts)
         if facts.n_vocab >= _draft_config.USUAL_VOCABULARY_THRESHOLD:
@@ -85,9 +99,16 @@ def tune(job: Job, drafter: str, rank: int) -> None:
         raise ValueError(f"the output {job.output} is the drafter itself")
     model, own = eagle.Eagle.load(source), source.facts.tensors
     model.add_lora(rank)
-    with job.after_writing("tune", _head_of(facts), source.target_layers, own["fc.weight"].fingerprint(), rank) as (work, seconds):
-        tables = {"embeddings": own.get("token_embd.weight") or facts.tensors["token_embd.weight"], "head": source.head}
-        distil.Distillation(model, distil.LORA, work, tables | ({"d2t": own["d2t"]} if "d2t" in own else {})).run(seconds)
+    with job.after_writing(
+        "tune", _head_of(facts), source.target_layers, own["fc.weight"].fingerprint(), rank
+    ) as (work, seconds):
+        tables = {
+            "embeddings": own.get("token_embd.weight") or facts.tensors["token_embd.weight"],
+            "head": source.head,
+        }
+        distil.Distillation(
+            model, distil.LORA, work, tables | ({"d2t": own["d2t"]} if "d2t" in own else {})
+        ).run(seconds)
         model.trained_lora().save(job.output)
 
 

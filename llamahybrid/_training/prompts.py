@@ -18,17 +18,31 @@ Messages = list[dict[str, str]]
 Prompt = str | Messages  # a passage to continue, or a conversation to answer
 MAX_PROMPTS = 8192
 PASSAGE_CHARACTERS, MESSAGE_CHARACTERS, MAX_MESSAGES = 400, 2000, 3
-ROLES = {"user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant", "model": "assistant"}
+ROLES = {
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "model": "assistant",
+}
 LONGEST_LINE = 1 << 24
 
 
 def endless(files: Sequence[StrPath], seed: int) -> Iterator[Prompt]:
     rng = random.Random(seed)
-    return itertools.cycle(sample(files, seed)) if files else (built_in.conversation(rng) for _ in itertools.count())
+    return (
+        itertools.cycle(sample(files, seed))
+        if files
+        else (built_in.conversation(rng) for _ in itertools.count())
+    )
 
 
 def held_out(files: Sequence[StrPath]) -> list[Prompt]:
-    return sample(files, 0) if files else [[{"role": "user", "content": text}] for text in built_in.HELD_OUT]
+    return (
+        sample(files, 0)
+        if files
+        else [[{"role": "user", "content": text}] for text in built_in.HELD_OUT]
+    )
 
 
 def sample(files: Sequence[StrPath], seed: int) -> list[Prompt]:
@@ -81,8 +95,16 @@ def _of_log(lines: Iterable[str], path: StrPath) -> Iterator[Prompt]:
             continue
         try:
             record = json.loads(line)
-            if isinstance(record, dict) and isinstance(record.get("text"), str) and "role" not in record:
-                yield from _passages(part[at : at + PASSAGE_CHARACTERS] for part in record["text"].splitlines(True) for at in range(0, len(part), PASSAGE_CHARACTERS))
+            if (
+                isinstance(record, dict)
+                and isinstance(record.get("text"), str)
+                and "role" not in record
+            ):
+                yield from _passages(
+                    part[at : at + PASSAGE_CHARACTERS]
+                    for part in record["text"].splitlines(True)
+                    for at in range(0, len(part), PASSAGE_CHARACTERS)
+                )
                 continue
             messages, is_whole = _messages(record)
             history = [] if is_whole else running
@@ -114,4 +136,8 @@ def _message(given: Any) -> dict[str, str] | None:
     if not isinstance(content, str):
         content = "".join(part.get("text", "") for part in content)
     role = ROLES.get(given.get("role") or given["from"])
-    return {"role": role, "content": content[:MESSAGE_CHARACTERS]} if role and content.strip() else None
+    return (
+        {"role": role, "content": content[:MESSAGE_CHARACTERS]}
+        if role and content.strip()
+        else None
+    )

@@ -42,7 +42,9 @@ class Work:
         if folder.exists() and any(folder.iterdir()):
             found = json.loads(self._record.read_text()) if self._record.exists() else {}
             if found.get("job") != job:
-                raise ValueError(f"{folder} is from a run with another model or text: delete it, or choose another output")
+                raise ValueError(
+                    f"{folder} is from a run with another model or text: delete it, or choose another output"
+                )
             self._state = found
             console.print(f"Resuming from {folder}")
         self.save()
@@ -59,7 +61,10 @@ class Work:
     def add(self, sample: Sample) -> None:
         path = self.folder / f"{len(self.samples):07}.npz"
         with replacing(path) as temporary, temporary.open("wb") as file:
-            np.savez(file, **{field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)})
+            np.savez(
+                file,
+                **{field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)},
+            )
         self.samples.append(path)
 
     def read(self, number: int) -> Sample:
@@ -72,14 +77,18 @@ class Work:
     def spent(self, phase: str) -> float:
         return float(self._state["seconds"].get(phase, 0))
 
-    def steps(self, phase: str, seconds: float, stop_early: Callable[[], bool] = bool) -> Iterator[float]:
+    def steps(
+        self, phase: str, seconds: float, stop_early: Callable[[], bool] = bool
+    ) -> Iterator[float]:
         """Yields the share of the phase's time that is gone, until all is. `save` keeps the count."""
         longest, last, tenths = None, clock(), -1
         columns = TextColumn(phase), BarColumn(20), TextColumn("{task.description}", markup=False)
         with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
             bar = progress.add_task("", total=seconds)
             while (spent := self.spent(phase)) < seconds and not stop_early():
-                text = "{}:{:02} left, {}".format(*divmod(round(seconds - spent), 60), self.status or "starting")
+                text = "{}:{:02} left, {}".format(
+                    *divmod(round(seconds - spent), 60), self.status or "starting"
+                )
                 progress.update(bar, completed=spent, description=text)
                 if not console.is_terminal and tenths < (tenths := int(10 * spent / seconds)):
                     console.print(f"{phase}: {text}")

@@ -35,7 +35,11 @@ class _Text:
 
     def sample(self) -> Sample:
         columns = (np.stack(column) for column in zip(*self.rows, strict=True))
-        return Sample(np.array(self.tokens[: len(self.rows)], np.int32), np.array(self.first_taught, np.int32), *columns)
+        return Sample(
+            np.array(self.tokens[: len(self.rows)], np.int32),
+            np.array(self.first_taught, np.int32),
+            *columns,
+        )
 
 
 class Writer(Llama):
@@ -43,8 +47,19 @@ class Writer(Llama):
         facts = read_facts(model_path)
         self._layers = layers
         self._n_at_once = N_AT_ONCE_RECURRENT if facts.recurrent else N_AT_ONCE
-        fixed = {"n_ctx": self._n_at_once * LONGEST_TEXT, "n_batch": BATCH, "n_ubatch": BATCH}
-        super().__init__(model_path, **arguments | fixed, draft=None, embedding=True, pooling_type=llama.LLAMA_POOLING_TYPE_NONE, moe_cache_profile=False)
+        fixed = {
+            "n_ctx": self._n_at_once * LONGEST_TEXT,
+            "n_batch": BATCH,
+            "n_ubatch": BATCH,
+            "moe_cache_profile": False,
+        }
+        super().__init__(
+            model_path,
+            **arguments | fixed,
+            draft=None,
+            embedding=True,
+            pooling_type=llama.LLAMA_POOLING_TYPE_NONE,
+        )
         states.ask_for(self.ctx, facts, layers)
 
     def _prepare_context(self, params: Any) -> None:
@@ -62,17 +77,32 @@ class Writer(Llama):
             llama.llama_memory_seq_rm(self._ctx.memory, slot, -1, -1)
 
         try:
-            for _ in work.steps("writing", seconds, lambda: bool(work.samples) and shutil.disk_usage(work.folder).free < SPARE_DISK):
+            for _ in work.steps(
+                "writing",
+                seconds,
+                lambda: bool(work.samples) and shutil.disk_usage(work.folder).free < SPARE_DISK,
+            ):
                 # A few at a time, so that even a short run gets beyond its prompts.
                 for slot in [slot for slot in range(self._n_at_once) if slot not in texts][:4]:
                     texts[slot] = self._begin(next(asked))
-                    self._run([(slot, texts[slot], position) for position in range(len(texts[slot].tokens) - 1)])
+                    self._run(
+                        [
+                            (slot, texts[slot], position)
+                            for position in range(len(texts[slot].tokens) - 1)
+                        ]
+                    )
                 self._run([(slot, text, len(text.rows)) for slot, text in sorted(texts.items())])
                 for slot, text in list(texts.items()):
                     *_, top_tokens, top_logits = text.rows[-1]
-                    text.tokens.append(int(top_tokens[np.argmax(top_logits / TEMPERATURE + rng.gumbel(size=N_TOP))]))
+                    text.tokens.append(
+                        int(
+                            top_tokens[np.argmax(top_logits / TEMPERATURE + rng.gumbel(size=N_TOP))]
+                        )
+                    )
                     n_tokens += 1
-                    if len(text.tokens) > LONGEST_TEXT or llama.llama_vocab_is_eog(self._model.vocab, text.tokens[-1]):
+                    if len(text.tokens) > LONGEST_TEXT or llama.llama_vocab_is_eog(
+                        self._model.vocab, text.tokens[-1]
+                    ):
                         finish(slot)
                 work.status = f"{n_tokens:,} new tokens"
         finally:
@@ -98,7 +128,11 @@ class Writer(Llama):
         batch = llama.llama_batch_init(count, 0, 1)
         batch.n_tokens = count
         for index, (slot, text, position) in enumerate(entries):
-            batch.token[index], batch.pos[index], batch.logits[index] = text.tokens[position], position, True
+            batch.token[index], batch.pos[index], batch.logits[index] = (
+                text.tokens[position],
+                position,
+                True,
+            )
             batch.n_seq_id[index], batch.seq_id[index][0] = 1, slot
         with explaining(RuntimeError):
             status = llama.llama_decode(self.ctx, batch)
@@ -111,9 +145,13 @@ class Writer(Llama):
 
         logits = array(llama.llama_get_logits(self.ctx), self.n_vocab())
         final = array(llama.llama_get_embeddings(self.ctx), self.n_embd())
-        inputs = states.of_last_batch(self.ctx, self._layers, count) if self._layers else final[:, :0]
+        inputs = (
+            states.of_last_batch(self.ctx, self._layers, count) if self._layers else final[:, :0]
+        )
         halves = [np.clip(each, -HALF_MAX, HALF_MAX).astype(np.float16) for each in (inputs, final)]
         for index, (_, text, _) in enumerate(entries):
             top = np.argpartition(logits[index], -N_TOP)[-N_TOP:].astype(np.int32)
             top = top[np.argsort(-logits[index, top])]
-            text.rows.append((halves[0][index].copy(), halves[1][index].copy(), top, logits[index, top]))
+            text.rows.append(
+                (halves[0][index].copy(), halves[1][index].copy(), top, logits[index, top])
+            )

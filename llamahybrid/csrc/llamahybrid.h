@@ -78,6 +78,16 @@ LLAMA_API void * lh_attach_thread_pools(struct llama_context * ctx);
 LLAMA_API void lh_share_thread_pools(struct llama_context * ctx, void * pools);
 LLAMA_API void lh_free_thread_pools(void * pools);
 
+struct lh_memory {
+    size_t weights;
+    size_t context; // with any expert cache
+    size_t compute;
+};
+
+// What a context and its model take, or in a dry run would take, on a GPU; for null, in host memory.
+LLAMA_API struct lh_memory lh_get_memory(const struct llama_context * ctx, void * device);
+LLAMA_API bool lh_uses_flash_attention(const struct llama_context * ctx);
+
 // The cache
 
 struct lh_cache_totals {

@@ -9,8 +9,8 @@ from gguf import GGMLQuantizationType as Type
 
 from llamahybrid import Profile, _gguf
 from llamahybrid._gguf import read_facts
-from support import LLAMA_CPP
 from llamahybrid._synthetic import Shape, write_model
+from support import LLAMA_CPP
 
 QWEN_VOCABULARY = LLAMA_CPP / "models/ggml-vocab-qwen35.gguf"
 SHAPES = {
@@ -40,7 +40,11 @@ def write(name, folder):
     path = folder / f"{name}.gguf"
     if not path.exists():
         if name == "qwen-chat":
-            write_model(path, dataclasses.replace(SHAPES["qwen35moe"], n_vocab=qwen_tokens()), add_vocabulary=add_qwen_vocabulary)
+            write_model(
+                path,
+                dataclasses.replace(SHAPES["qwen35moe"], n_vocab=qwen_tokens()),
+                add_vocabulary=add_qwen_vocabulary,
+            )
         else:
             write_model(path, SHAPES[name])
     return path
@@ -90,7 +94,9 @@ def write_lora(path, architecture, matrices):
 def split(source, path):
     """The paths of the model's shards."""
     reader = gguf.GGUFReader(source)
-    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents(), split_max_tensors=30)
+    writer = gguf.GGUFWriter(
+        path, reader.fields["general.architecture"].contents(), split_max_tensors=30
+    )
     for name, field in reader.fields.items():
         if not name.startswith(("GGUF.", "general.architecture")):
             writer.add_key_value(name, field.contents(), *field.types)

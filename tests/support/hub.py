@@ -19,7 +19,9 @@ def mock_hub(files, cache):
         def body(self):
             path = urllib.parse.unquote(urllib.parse.urlparse(self.path).path)
             if "/tree/" in path:
-                entries = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
+                entries = [
+                    {"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files
+                ]
                 return json.dumps(entries).encode()
             name = path.partition("/resolve/")[2].partition("/")[2]
             return files[name].read_bytes() if name in files else None
@@ -41,7 +43,11 @@ def mock_hub(files, cache):
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        kept = {k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()}
+        kept = {
+            k: v
+            for k, v in os.environ.items()
+            if not k.startswith("HF_") and "proxy" not in k.lower()
+        }
         try:
             yield kept | {
                 "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",

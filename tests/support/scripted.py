@@ -10,14 +10,20 @@ NO_ENDING = {"logit_bias": {256: -np.inf, 258: -np.inf}}  # the byte vocabulary'
 
 def saying(llm, text):
     """Arguments that favour this text, then the end. A grammar can still forbid it."""
-    tokens = text if isinstance(text, list) else llm.tokenize(text.encode(), add_bos=False, special=True)
+    tokens = (
+        text if isinstance(text, list) else llm.tokenize(text.encode(), add_bos=False, special=True)
+    )
     rest = iter(tokens)
 
     def favour(_, scores):
         scores[next(rest, llm.token_eos())] = 1000
         return scores
 
-    return {"logits_processor": LogitsProcessorList([favour]), "max_tokens": len(tokens) + 1, **GREEDY}
+    return {
+        "logits_processor": LogitsProcessorList([favour]),
+        "max_tokens": len(tokens) + 1,
+        **GREEDY,
+    }
 
 
 class Counter:
@@ -47,7 +53,9 @@ def text_of(result):
 def message_of(result):
     """Of a whole reply, or put together from a stream as OpenAI's clients do."""
     if isinstance(result, dict):
-        return result["choices"][0]["message"] | {"finish_reason": result["choices"][0]["finish_reason"]}
+        return result["choices"][0]["message"] | {
+            "finish_reason": result["choices"][0]["finish_reason"]
+        }
     message = {}
     for choice in (chunk["choices"][0] for chunk in result if chunk["choices"]):
         message["finish_reason"] = choice["finish_reason"]
@@ -57,7 +65,13 @@ def message_of(result):
         for part in choice["delta"].get("tool_calls", []):
             calls = message.setdefault("tool_calls", [])
             if part["index"] == len(calls):
-                calls.append({"id": part["id"], "type": part["type"], "function": {"name": "", "arguments": ""}})
+                calls.append(
+                    {
+                        "id": part["id"],
+                        "type": part["type"],
+                        "function": {"name": "", "arguments": ""},
+                    }
+                )
             for key, value in part["function"].items():
                 calls[part["index"]]["function"][key] += value
     return message

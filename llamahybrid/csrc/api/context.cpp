@@ -47,6 +47,24 @@ void lh_free_thread_pools(void * handle) {
     LH_CPU_FUNCTION(ggml_threadpool_free)(pools->batch);
 }
 
+lh_memory lh_get_memory(const llama_context * ctx, void * device) {
+    lh_memory sum = {};
+    for (const auto & [buft, bytes] : ctx->memory_breakdown()) {
+        ggml_backend_dev_t owner = ggml_backend_buft_is_host(buft) ? nullptr : ggml_backend_buft_get_device(buft);
+        if (owner && ggml_backend_dev_type(owner) == GGML_BACKEND_DEVICE_TYPE_CPU) {
+            owner = nullptr;
+        }
+        if (owner == device) {
+            sum = { sum.weights + bytes.model, sum.context + bytes.context, sum.compute + bytes.compute };
+        }
+    }
+    return sum;
+}
+
+bool lh_uses_flash_attention(const llama_context * ctx) {
+    return ctx->get_cparams().flash_attn;
+}
+
 lh_cache_totals lh_get_cache_totals(llama_context * ctx) {
     if (!ctx->get_moe_cache()) {
         return {};

@@ -1,0 +1,65 @@
+"""`llamahybrid doctor`: what a bug report needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import platform
+from collections.abc import Sequence
+
+from llamahybrid import __version__, _hardware, _llama_cpp
+from llamahybrid._cli import flags
+from llamahybrid._files import cache_folder
+from llamahybrid._native import LIBRARY_FOLDER, devices, llama
+from llamahybrid._planning.machine import Machine
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = flags.new_parser("doctor", "--json")
+    parser.add_argument("--rpc", metavar="HOST:PORT,...", help="include these ggml RPC servers")
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args(arguments)
+
+    machine = Machine.here(args.rpc)
+    rates = dataclasses.asdict(machine.probe())
+    report = {
+        "build": {
+            "llamahybrid": __version__,
+            "llama-cpp-python": _llama_cpp.__version__,
+            "backends": devices.built_backends(),
+            "features": llama.llama_print_system_info().decode().strip(" |"),
+            "libraries": str(LIBRARY_FOLDER),
+        },
+        "host": {
+            "system": platform.platform(),
+            "python": platform.python_version(),
+            "cpu": _hardware.cpu_name(),
+            "cores": machine.n_threads,
+            "ram_mib": machine.ram.total >> 20,
+            "available_mib": machine.ram.available >> 20,
+            "cache_folder": str(cache_folder("")),
+        },
+        "devices": {
+            gpu.name: {
+                "description": gpu.description,
+                "free_mib": gpu.free_bytes >> 20,
+                "total_mib": gpu.total_bytes >> 20,
+            }
+            for gpu in machine.gpus
+        },
+        "rates": {"kind": devices.kind_of_figures()}
+        | {name: round(rate, 2) for name, rate in rates.items() if 0 < rate < math.inf},
+    }
+    advice = machine.unused_gpu()
+    if args.json:
+        print(json.dumps(report | {"advice": advice}, indent=2))
+        return
+    for section, rows in report.items():
+        print(section if rows else f"{section}\n  none")
+        for name, value in rows.items():
+            if isinstance(value, dict):
+                value = "{description}, {free_mib:,} of {total_mib:,} MiB free".format(**value)
+            print(f"  {name:17} {', '.join(value) if isinstance(value, list) else value}")
+    if advice:
+        print(f"note: {advice}")

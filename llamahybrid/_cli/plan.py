@@ -1,0 +1,148 @@
+"""`llamahybrid plan`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import os
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+
+from llamahybrid import _costs, _hardware, _plan
+from llamahybrid._bench import tuning
+from llamahybrid._cli import flags, serve, server_flags
+from llamahybrid._drafting import drafters
+from llamahybrid._gguf import read_facts
+from llamahybrid._native import devices
+from llamahybrid._planning.dry_run import Subject
+from llamahybrid._planning.machine import Machine
+from llamahybrid._planning.planner import Planner
+
+DESCRIBED_FROM = "rtx5060ti-pcie3"
+KEYS = {
+    "vram_mib": "free GPU memory",
+    "link_gbps": "PCIe bandwidth: about 7 for 3.0 x8, 25 for 4.0 x16",
+    "vram_gbps": "the GPU's memory bandwidth",
+    "ram_gbps": "RAM bandwidth",
+    "cpu_threads": "physical cores",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = flags.new_parser("plan", "-m model.gguf --vram-mib 8192 --link-gbps 7")
+    flags.add_model_flags(parser)
+    flags.add_placement_flags(parser)
+    flags.add_draft_flags(parser)
+    parser.add_argument(
+        "--tune",
+        action="store_true",
+        help="measure the nearest candidates, and remember the winner",
+    )
+    parser.add_argument("--json", action="store_true")
+    add = parser.add_argument_group(
+        "another machine", f"What is left out is as on the emulated {DESCRIBED_FROM}."
+    ).add_argument
+    for key, means in (KEYS | {"ram_mib": "RAM"}).items():
+        add(
+            f"--{key.replace('_', '-')}",
+            type=flags.positive_real if "gbps" in key else flags.positive,
+            metavar="N",
+            help=means,
+        )
+    return parser
+
+
+def _machine(args: argparse.Namespace) -> Machine:
+    if described := [f"{key}={value}" for key in KEYS if (value := getattr(args, key))]:
+        if args.tune:
+            raise ValueError("--tune measures this machine, so it cannot be given another")
+        os.environ[devices.EMULATE] = ",".join([devices.emulation() or DESCRIBED_FROM, *described])
+    machine = Machine.here(args.rpc, args.threads)
+    if args.ram_mib:
+        machine = dataclasses.replace(machine, ram=_hardware.Ram(*[args.ram_mib << 20] * 3))
+    return machine
+
+
+def main(arguments: Sequence[str]) -> None:
+    args = _parser().parse_args(arguments)
+    given = _plan.users_own(flags.model_arguments(args) | flags.placement_arguments(args))
+    facts = read_facts(path := given.pop("model_path"))
+    config, source = drafters.requested({"draft": flags.draft_config(args)}, facts)
+    planner = Planner(Subject(path, facts, config, source), given, _machine(args))
+    choice, tuned = planner.choose(), []
+    if args.tune and choice.is_from_options:
+        with Console(stderr=True).status("") as status:
+            tuned = tuning.tune(planner, status.update)
+        choice = planner.choose()
+    settings, plan = _plan.settle(planner, choice)
+    if args.cpu_threads and not args.threads:
+        plan.settings.update(n_threads=args.cpu_threads, n_threads_batch=args.cpu_threads)
+    if args.tune and not tuned:
+        plan = dataclasses.replace(
+            plan, notes=(*plan.notes, "this placement has no rivals to tune against")
+        )
+    source = source if settings.get("draft", True) else None
+    plan = dataclasses.replace(plan, drafter=str(source) if source else None)
+
+    rivals = [
+        option
+        for option in planner.options()
+        if option.kind != choice.layout.kind and choice.layout.kind != _costs.ALL_GPU
+    ]
+    call = plan.settings | {"draft": source and str(source.path or source.kind)}
+    report = dataclasses.asdict(plan) | {
+        "kind": devices.kind_of_figures(),
+        "predicted": [_prediction(planner, layout) for layout in (choice.layout, *rivals)],
+        "tuned": tuned,
+        "python": f"Llama({path!r}, {', '.join(f'{name}={value!r}' for name, value in call.items())})",
+        "server": shlex.join(
+            [
+                "llamahybrid",
+                "serve",
+                "-m",
+                path,
+                *server_flags.spell(plan.settings),
+                *serve.draft_flags(source, config.n_max),
+            ]
+        ),
+    }
+    del report["features"]
+    if args.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(
+            plan,
+            _speeds(report),
+            f"Python:\n  {report['python']}\nServer:\n  {report['server']}",
+            sep="\n\n",
+        )
+
+
+def _prediction(planner: Planner, layout: _costs.Layout) -> dict[str, Any]:
+    return {
+        "placement": layout.kind,
+        "n_cpu_moe": layout.n_host_layers,
+        "moe_cache_mib": layout.cache_bytes // _costs.MIB,
+        "hit_rate": _costs.expected_hits(planner.facts, layout),
+        "decode_tps": 1 / planner.seconds(layout),
+    }
+
+
+def _speeds(report: dict[str, Any]) -> str:
+    lines = [f"Predicted from {report['kind']} rates, without a drafter:"]
+    for row in report["predicted"]:
+        cache = ", {moe_cache_mib:,} MiB with {hit_rate:.0%} hits" if row["moe_cache_mib"] else ""
+        lines.append(
+            ("  {placement:14}{decode_tps:7.1f} tokens/s   n_cpu_moe {n_cpu_moe}" + cache).format(
+                **row
+            )
+        )
+    lines += [f"Tuning, {report['kind']}:"] * bool(report["tuned"])
+    for row in report["tuned"]:
+        settings = ", ".join(f"{name} {value}" for name, value in row["settings"].items())
+        lines.append(f"  {row['placement']:14}{row['decode_tps']:7.1f} tokens/s   {settings}")
+    return "\n".join(lines)

@@ -1,0 +1,105 @@
+"""Predicts a placement's speed from the model's sizes and the machine's rates."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from llamahybrid._gguf import ModelFacts
+
+GIGA, MICRO, MIB = 1e9, 1e-6, 1 << 20
+CPU, PARTLY_GPU, ALL_GPU, SPLIT = "cpu", "partly-on-gpu", "all-on-gpu", "layer-split"
+UPLOAD_CACHE, CPU_SHARE, HYBRID = "upload-cache", "cpu-share", "hybrid"
+CACHES = (UPLOAD_CACHE, CPU_SHARE, HYBRID)
+KERNELS_PER_TENSOR = 3.5
+KERNELS_PER_CACHED_LAYER = 3
+ROUND_TRIPS = {SPLIT: 1.0, UPLOAD_CACHE: 1.0, CPU_SHARE: 2.0, HYBRID: 1.0}  # for a layer's experts
+PROMPT_ROUTING_SHARE = 0.15  # a prompt's tokens repeat their choices; this many count as new draws
+
+
+@dataclass(frozen=True)
+class Rates:
+    ram_gbps: float
+    fused_gbps: float  # the hybrid cache's op on experts
+    stock_gbps: float  # llama.cpp's ops on them
+    batch_gbps: float  # the hybrid cache's op on a prompt, counting an expert once for each token
+    link_gbps: float = math.inf
+    pageable_gbps: float = math.inf
+    vram_gbps: float = math.inf
+    tflops: float = math.inf
+    kernel_us: float = 0
+    round_trip_us: float = 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    kind: str
+    n_host_layers: int = 0  # from the first: those whose experts are in RAM
+    cache_bytes: int = 0
+    n_cpu_layers: int = 0  # those that run on the CPU altogether
+    pinned: bool = False
+
+
+def hit_rate(facts: ModelFacts, resident: float) -> float:
+    """Popularity is about log-normal, and the more skewed the fewer experts a token uses.
+
+    The line is fitted to Granite 3.1, Qwen3-30B-A3B and Qwen3.6-35B-A3B at 17% resident.
+    """
+    if not 0 < resident < 1 or facts.used_share >= 0.5:
+        return min(resident, 1)
+    normal = NormalDist()
+    skew = 0.2 + 0.71 * normal.inv_cdf(1 - facts.used_share)
+    return normal.cdf(normal.inv_cdf(resident) + skew)
+
+
+def expected_hits(facts: ModelFacts, layout: Layout) -> float:
+    """Of the layers whose experts are in RAM."""
+    in_ram = sum(facts.expert_bytes[: layout.n_host_layers])
+    return hit_rate(facts, layout.cache_bytes / in_ram) if in_ram else 0
+
+
+def token_seconds(facts: ModelFacts, rates: Rates, layout: Layout) -> float:
+    """Early in a conversation, and without a drafter."""
+    vram, stock = rates.vram_gbps * GIGA, rates.stock_gbps * GIGA
+    round_trip = rates.round_trip_us * MICRO
+    on_cpu = min(1, layout.n_cpu_layers / max(1, facts.n_layer))
+    kernels = KERNELS_PER_TENSOR * facts.n_block_tensors * rates.kernel_us * MICRO
+    head = facts.head.size if facts.head else 0
+    blocks = facts.dense_bytes - head
+    seconds = blocks * on_cpu / stock + (blocks / vram + kernels) * (1 - on_cpu) + 2 * round_trip
+    seconds += head / (stock if layout.kind == CPU else vram)
+    hits = expected_hits(facts, layout)
+    for layer, all_bytes in enumerate(facts.expert_bytes):
+        used = all_bytes * facts.used_share
+        if layer < layout.n_cpu_layers:
+            seconds += used / stock
+        elif layer >= layout.n_host_layers or not used:
+            seconds += used / vram
+        else:
+            seconds += round_trip * ROUND_TRIPS.get(layout.kind, 1)
+            seconds += _host_layer_seconds(used, hits, rates, layout)
+    return seconds
+
+
+def _host_layer_seconds(used: float, hits: float, rates: Rates, layout: Layout) -> float:
+    missed = used * (1 - hits) / GIGA
+    on_gpu = used / GIGA / rates.vram_gbps + KERNELS_PER_CACHED_LAYER * rates.kernel_us * MICRO
+    if layout.kind == HYBRID:
+        return max(on_gpu, missed / rates.fused_gbps)
+    if layout.kind == UPLOAD_CACHE:
+        return on_gpu + missed / (rates.link_gbps if layout.pinned else rates.pageable_gbps)
+    return missed / rates.stock_gbps
+
+
+def upload_mib(facts: ModelFacts, rates: Rates, layout: Layout, most: int) -> int:
+    """An upload that outlasts its token holds the next one up."""
+    in_a_token = rates.link_gbps * GIGA * token_seconds(facts, rates, layout) / MIB
+    return max(1, int(min(most, in_a_token / 2)))
+
+
+def cpu_is_faster_on_prompts(facts: ModelFacts, rates: Rates, layout: Layout, batch: int) -> bool:
+    """Than sending a batch's missing experts to the GPU."""
+    missed = 1 - expected_hits(facts, layout)
+    touched = 1 - (1 - facts.used_share * missed) ** (batch * PROMPT_ROUTING_SHARE)
+    return batch * facts.used_share * missed / rates.batch_gbps < touched / rates.pageable_gbps

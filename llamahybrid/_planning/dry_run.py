@@ -1,0 +1,154 @@
+"""What a set of arguments would take, by llama.cpp's own dry run: no weights are read."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from llamahybrid import _experts
+from llamahybrid._draft_config import DraftConfig
+from llamahybrid._drafting import drafters, network
+from llamahybrid._drafting.source import Source
+from llamahybrid._gguf import ModelFacts
+from llamahybrid._llama_cpp import _internals
+from llamahybrid._llama_cpp.llama import Llama as Stock
+from llamahybrid._native import as_pointer, devices, explaining, lib, llama
+from llamahybrid._native.model import Model
+from llamahybrid._placement import Placement
+
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes on one device."""
+
+    weights: int = 0
+    context: int = 0  # KV cache, recurrent state and its snapshots, and any expert cache
+    compute: int = 0
+    extras: int = 0  # the drafter, a LoRA, a vision projector
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.context + self.compute + self.extras
+
+
+@dataclass(frozen=True)
+class Needs:
+    gpus: list[Memory]
+    host: Memory
+    flash_attn: bool
+
+    @property
+    def vram(self) -> int:
+        return sum(gpu.total for gpu in self.gpus)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is to be loaded."""
+
+    path: str
+    facts: ModelFacts
+    draft_config: DraftConfig
+    drafter: Source | None
+    prepare_context: Callable[[Any], None] = lambda _: None
+    other_files: Sequence[str] = ()  # that go to the GPU whole
+
+
+class _MeasuredError(Exception):
+    """Leaves llama-cpp-python's constructor, which has made the parameters for us."""
+
+
+class _Rehearsal(Stock):  # type: ignore[misc]
+    def __init__(
+        self,
+        subject: Subject,
+        settings: Settings,
+        gpus: Sequence[devices.Gpu],
+        overrides: Mapping[str, Any],
+    ) -> None:
+        self._subject, self._gpus, self._settings = subject, gpus, settings
+        self._placement = Placement.of(settings | {"moe_cache_profile": False})
+        self._drafter = subject.drafter if settings.get("draft", True) else None
+        kv_overrides = {**overrides, **(settings.get("kv_overrides") or {})} or None
+        quiet = {"verbose": False, "numa": False, "draft_model": None, "kv_overrides": kv_overrides}
+        try:
+            with contextlib.suppress(_MeasuredError), explaining(ValueError):
+                super().__init__(subject.path, **settings | quiet)
+        finally:
+            self.close()
+
+    def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:
+        self._kept = _experts.place_weights(self._placement, params)
+        drafters.prepare_model(params, self._drafter)
+        params.no_alloc, params.load_mode = True, llama.LLAMA_LOAD_MODE_NONE
+        return Model(path_model, params)
+
+    def _new_context(self, *, model: Model, params: Any, verbose: bool) -> NoReturn:
+        if "flash_attn" not in self._settings:
+            params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_AUTO
+        drafters.prepare_context(params, self._drafter, self._subject.draft_config)
+        self._subject.prepare_context(params)
+        with _experts.cache_for_new_context(self._placement, params):
+            context = _internals.LlamaContext(model=model, params=params)
+        extras = self._drafters_bytes(context)
+        extras[0] += sum(
+            Path(path).stat().st_size for path in self._subject.other_files if Path(path).is_file()
+        )
+        *gpus, host = (
+            Memory(own.weights, own.context, own.compute, extra)
+            for own, extra in zip(self._by_device(context), extras, strict=True)
+        )
+        self.needs = Needs(
+            gpus, host, lib.lh_uses_flash_attention(as_pointer("struct llama_context", context.ctx))
+        )
+        raise _MeasuredError
+
+    def _by_device(self, context: Any) -> list[Any]:
+        pointer = as_pointer("struct llama_context", context.ctx)
+        return [
+            lib.lh_get_memory(pointer, as_pointer("void", handle))
+            for handle in (*(gpu.handle for gpu in self._gpus), 0)
+        ]
+
+    def _drafters_bytes(self, target: Any) -> list[int]:
+        if not (
+            (source := self._drafter)
+            and source.has_weights
+            and drafters.can_run(source, target.ctx)
+        ):
+            return [0] * (len(self._gpus) + 1)
+        with contextlib.ExitStack() as stack:
+            model = target.model
+            if source.path:
+                model = Model(
+                    os.fspath(source.path), network.model_params(source, self.model_params)
+                )
+                stack.callback(model.close)
+            context = _internals.LlamaContext(
+                model=model, params=network.context_params(source, target.params, target.ctx)
+            )
+            stack.callback(context.close)
+            return [
+                each.weights * bool(source.path) + each.context + each.compute
+                for each in self._by_device(context)
+            ]
+
+
+def needs(subject: Subject, settings: Settings, gpus: Sequence[devices.Gpu]) -> Needs:
+    """Without `flash_attn`, it finds out whether the devices have it."""
+    facts = subject.facts
+    # Building the tokenizer would take most of the time.
+    no_tokenizer = {
+        "tokenizer.ggml.model": "none",
+        f"{facts.architecture}.vocab_size": facts.n_vocab,
+    }
+    try:
+        return _Rehearsal(subject, settings, gpus, no_tokenizer).needs
+    except ValueError:
+        return _Rehearsal(subject, settings, gpus, {}).needs

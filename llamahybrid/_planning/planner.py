@@ -1,0 +1,276 @@
+"""Finds the fastest placement that fits, within what the user has set."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from llamahybrid import _costs
+from llamahybrid._costs import (
+    ALL_GPU,
+    CACHES,
+    CPU,
+    CPU_SHARE,
+    HYBRID,
+    MIB,
+    PARTLY_GPU,
+    SPLIT,
+    UPLOAD_CACHE,
+    Layout,
+)
+from llamahybrid._placement import DEFAULT_UPLOAD_MIB, Placement
+from llamahybrid._planning import basics, notes
+from llamahybrid._planning.dry_run import Needs, Settings, Subject
+from llamahybrid._planning.fitting import Fitting
+from llamahybrid._planning.machine import Machine
+
+LEAST_CACHED_TOKENS = 4  # a cache must hold this many times the experts of one layer's token
+LARGE_BATCH_SHARE = 0.04  # of the room for experts, that a larger batch may take
+PINNED_SHARE = 0.6  # of the available RAM
+TUNED_WITH = (
+    "n_ctx",
+    "n_gpu_layers",
+    "n_cpu_moe",
+    "moe_cache_mib",
+    "moe_cache_hybrid",
+    "moe_cache_cpu_share",
+)
+
+
+@dataclass(frozen=True)
+class Choice:
+    layout: Layout
+    settings: Settings  # all the arguments of Llama
+    needs: Needs
+    reason: str
+    is_from_options: bool = False
+
+
+class Planner:
+    def __init__(self, subject: Subject, given: Settings, machine: Machine) -> None:
+        """`given` has only what the user has set."""
+        self.subject, self.given, self.machine, self.facts = subject, given, machine, subject.facts
+        self._asked = Placement.of(given)
+        self._fitting = Fitting(subject, machine)
+        self._usual = basics.usual(subject, given, machine)
+        n_layers = self._usual["n_gpu_layers"]
+        self._all_layers_on_gpu = n_layers < 0 or n_layers > self.facts.n_layer
+        self._on_gpu = bool(machine.gpus and n_layers)
+
+    @property
+    def tuning_key(self) -> object:
+        sizes = [self.facts.dense_bytes, self.facts.expert_bytes, self.facts.identity]
+        return [self.machine.identity, sizes, {name: self.given.get(name) for name in TUNED_WITH}]
+
+    def choose(self) -> Choice:
+        asked, facts = self._asked, self.facts
+        if asked.wants_cache and not any(facts.expert_bytes):
+            raise ValueError(
+                "an expert cache needs a mixture-of-experts model, and this one is dense"
+            )
+        if asked.wants_cache and not self._on_gpu:
+            lack = "n_gpu_layers is 0" if self.machine.gpus else "none was found"
+            raise ValueError(f"an expert cache needs a GPU, and {lack}")
+        if not self._on_gpu:
+            return self._frugal_enough(
+                self._usual,
+                "as given" if self.machine.gpus else "there is no GPU that this build can use",
+            )
+        if asked.cache_bytes:
+            return self._frugal_enough({"n_cpu_moe": facts.n_layer} | self._usual, "as given")
+        if asked.n_cpu_moe is not None and not asked.wants_cache:
+            return self._frugal_enough(self._usual, "as given")
+        could_fit = sum(facts.expert_bytes) < sum(gpu.free_bytes for gpu in self.machine.gpus)
+        if not asked.wants_cache and could_fit and self._fitting.is_comfortable(self._usual):
+            return self._choice(self._usual, "it fits")
+        if not any(facts.expert_bytes):
+            return self._frugal_enough(self._usual, "it fits, with less to spare")
+        if not self._fitting.is_comfortable(self._base) or not (options := self.options()):
+            if asked.wants_cache:
+                raise ValueError(
+                    "there is no room for an expert cache: the rest of the model leaves none on the GPU"
+                )
+            return self._frugal_enough(self._base, "there is no room for any experts")
+        choice = self._tuned(options) or self.fitted(options[0], "the fastest by prediction")
+        return dataclasses.replace(choice, is_from_options=True)
+
+    def _frugal_enough(self, settings: Settings, reason: str) -> Choice:
+        """The placement is settled, so only the other sizes can give way."""
+        ladder = [settings, *basics.retreats(self.subject, self.given, settings)]
+        if found := next(filter(self._fitting.is_comfortable, ladder), None):
+            return self._choice(found, reason)
+        if self._on_gpu and "n_gpu_layers" not in self.given and not self._asked.wants_cache:
+            counts = range(self.facts.n_layer, -1, -1)
+            fits = lambda count: self._fitting.is_comfortable(ladder[-1] | {"n_gpu_layers": count})  # noqa: E731
+            if (at := bisect.bisect_left(counts, True, key=fits)) < len(counts):
+                return self._choice(
+                    ladder[-1] | {"n_gpu_layers": counts[at]}, "the GPU has room for no more layers"
+                )
+        if self._fitting.shortage(ladder[-1]):
+            raise self._fitting.refusal(ladder[-1], self.given)
+        return self._choice(ladder[-1], f"{reason}; it leaves little VRAM to spare")
+
+    @functools.cached_property
+    def _base(self) -> Settings:
+        """With all the experts in RAM, and no cache yet."""
+        uncached = {
+            name: value for name, value in self._usual.items() if not name.startswith("moe_cache")
+        }
+        settings = uncached | {"n_cpu_moe": self.facts.n_layer}
+        ladder = [settings, *basics.retreats(self.subject, self.given, settings)]
+        found = next(filter(self._fitting.is_comfortable, ladder), ladder[-1])
+        if found is settings and not {"n_batch", "n_ubatch"} & self.given.keys():
+            room, needs = sum(self._fitting.spare(settings)), self._fitting.needs(settings)
+            compute = sum(gpu.compute for gpu in needs.gpus)
+            for size in basics.LARGE_BATCHES:  # fewer batches send a prompt's experts fewer times
+                if (
+                    compute * (size / basics.USUAL_BATCH - 1) < room * LARGE_BATCH_SHARE
+                    and size <= settings["n_ctx"]
+                ):
+                    return settings | {"n_batch": size, "n_ubatch": size}
+        return found
+
+    @property
+    def room(self) -> int:
+        """For experts."""
+        return sum(self._fitting.spare(self._base))
+
+    def options(self) -> list[Layout]:
+        """The best layout of each kind that the settings allow, fastest first."""
+        if not (
+            self._on_gpu
+            and any(self.facts.expert_bytes)
+            and self._fitting.is_comfortable(self._base)
+        ):
+            return []
+        return sorted(
+            filter(None, (self._best(kind, self.room) for kind in self._kinds())), key=self.seconds
+        )
+
+    def seconds(self, layout: Layout) -> float:
+        return _costs.token_seconds(self.facts, self.machine.rates, layout)
+
+    def _kinds(self) -> list[str]:
+        asked = self._asked
+        if asked.moe_cache_hybrid or asked.moe_cache_cpu_share is not None:
+            return [HYBRID if asked.moe_cache_hybrid else CPU_SHARE]
+        shares_memory = any(gpu.integrated for gpu in self.machine.gpus)
+        if asked.moe_cache_mib == 0 or shares_memory or not self._all_layers_on_gpu:
+            return [SPLIT]
+        keeps_to_hybrid = asked.moe_cache_profile or asked.moe_cache_upload_mib is not None
+        return [
+            SPLIT,
+            *[UPLOAD_CACHE] * (not keeps_to_hybrid),
+            *[HYBRID] * (asked.moe_cache_hybrid is None),
+        ]
+
+    def _best(self, kind: str, room: float) -> Layout | None:
+        return min(self.layouts(kind, room), key=self.seconds, default=None)
+
+    def layouts(self, kind: str, room: float) -> Iterator[Layout]:
+        """Whole layers save their round trips, and a cache uses the same memory better."""
+        sizes, n_layer = self.facts.expert_bytes, self.facts.n_layer
+        counts = range(self.facts.host_layers_for(max(room, 0)), n_layer + 1)
+        if self._base["n_cpu_moe"] > n_layer:
+            counts = range(n_layer + 1, n_layer + 2)
+        if (given := self._asked.n_cpu_moe) is not None:
+            counts = range(given, given + 1)
+        if kind == SPLIT:
+            yield Layout(SPLIT, counts[0])
+            return
+        least = LEAST_CACHED_TOKENS * self.facts.used_share * sum(set(sizes))
+        for count in counts:
+            in_ram = sum(sizes[:count])
+            mib = int(min(room - sum(sizes[count:]), in_ram + least + MIB) // MIB)
+            pinned = kind == UPLOAD_CACHE and not self.given.get(
+                "use_mmap", in_ram > self.machine.ram.available * PINNED_SHARE
+            )
+            if in_ram and mib * MIB >= least:
+                yield Layout(kind, count, mib * MIB, pinned=pinned)
+
+    def fitted(self, layout: Layout, reason: str, **changes: Any) -> Choice:
+        """Sums are not exact, least of all over several GPUs, so the dry run has the last word."""
+        room, step = self.room, 1
+        while (
+            spare := min(self._fitting.spare(settings := self._settings_for(layout) | changes))
+        ) < 0:
+            room, step = room + spare * step - MIB, step * 2
+            if not (smaller := self._best(layout.kind, room)) or (smaller == layout and room < 0):
+                return self._frugal_enough(
+                    settings if self._asked.wants_cache else self._base,
+                    "there is no room for any experts",
+                )
+            layout = smaller
+        return self._frugal_enough(settings, reason)
+
+    def _settings_for(self, layout: Layout) -> Settings:
+        settings: Settings = self._base | {"n_cpu_moe": layout.n_host_layers}
+        if layout.kind in CACHES:
+            settings |= {
+                "moe_cache_mib": layout.cache_bytes // MIB,
+                "moe_cache_hybrid": layout.kind == HYBRID,
+            }
+        if layout.pinned:
+            settings["use_mmap"] = False
+        if layout.kind == HYBRID:
+            facts, rates = self.facts, self.machine.rates
+            settings["moe_cache_upload_mib"] = _costs.upload_mib(
+                facts, rates, layout, DEFAULT_UPLOAD_MIB
+            )
+            if _costs.cpu_is_faster_on_prompts(facts, rates, layout, settings["n_ubatch"]):
+                settings["op_offload"] = False
+        return settings | self.given
+
+    def _tuned(self, options: list[Layout]) -> Choice | None:
+        """The sizes follow the memory that is free now."""
+        note = notes.recall("tuning", self.tuning_key)
+        for option in options:
+            for layout in self.layouts(option.kind, self.room):
+                if [layout.kind, layout.n_host_layers] == note.get("layout"):
+                    changes = {
+                        name: value
+                        for name, value in note["changes"].items()
+                        if name not in self.given
+                    }
+                    return self.fitted(layout, "the fastest that `plan --tune` measured", **changes)
+        return None
+
+    def remember(self, layout: Layout, changes: Settings) -> None:
+        notes.remember(
+            "tuning",
+            self.tuning_key,
+            {"layout": [layout.kind, layout.n_host_layers], "changes": changes},
+        )
+
+    def _choice(self, settings: Settings, reason: str) -> Choice:
+        needs, placement, n_layer = (
+            self._fitting.needs(settings),
+            Placement.of(settings),
+            self.facts.n_layer,
+        )
+        n_host = min(placement.n_cpu_moe or 0, n_layer) * any(self.facts.expert_bytes)
+        n_on_gpu = settings["n_gpu_layers"] if self.machine.gpus else 0
+        layout = Layout(
+            SPLIT if n_host else ALL_GPU,
+            n_host,
+            placement.cache_bytes,
+            pinned=not settings.get("use_mmap", True),
+        )
+        if 0 <= n_on_gpu <= n_layer:  # the head goes first
+            layout = dataclasses.replace(
+                layout, kind=PARTLY_GPU if n_on_gpu else CPU, n_cpu_layers=n_layer + 1 - n_on_gpu
+            )
+        if placement.cache_bytes:
+            layout = dataclasses.replace(
+                layout,
+                kind=HYBRID
+                if placement.hybrid
+                else CPU_SHARE
+                if placement.moe_cache_cpu_share
+                else UPLOAD_CACHE,
+            )
+        return Choice(layout, {"flash_attn": needs.flash_attn} | settings, needs, reason)

@@ -1,0 +1,1 @@
+"""Making profiles from text, and looking into them."""
