@@ -42,7 +42,8 @@ def _arguments_schema(function: Json) -> Json:
 
 
 def _calls_schema(functions: list[Json], *, parallel: bool) -> Json:
-    calls, definitions = [], {}
+    calls = []
+    definitions: Json = {}
     for function in functions:
         arguments = dict(_arguments_schema(function))
         definitions |= arguments.pop("$defs", {})  # references are from the root

@@ -101,5 +101,5 @@ def upload_mib(facts: ModelFacts, rates: Rates, layout: Layout, most: int) -> in
 def cpu_is_faster_on_prompts(facts: ModelFacts, rates: Rates, layout: Layout, batch: int) -> bool:
     """Than sending a batch's missing experts to the GPU."""
     missed = 1 - expected_hits(facts, layout)
-    touched = 1 - (1 - facts.used_share * missed) ** (batch * PROMPT_ROUTING_SHARE)
+    touched: float = 1 - (1 - facts.used_share * missed) ** (batch * PROMPT_ROUTING_SHARE)
     return batch * facts.used_share * missed / rates.batch_gbps < touched / rates.pageable_gbps

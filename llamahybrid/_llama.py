@@ -13,12 +13,12 @@ from collections.abc import Generator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from llamahybrid import (
+    _aliases,
     _arguments,
     _experts,
     _generation,
     _handlers,
     _hub,
-    _llama_cpp,
     _native,
     _plan,
     _states,
@@ -34,6 +34,7 @@ from llamahybrid._files import StrPath
 from llamahybrid._gguf import read_facts
 from llamahybrid._llama_cpp import _internals
 from llamahybrid._llama_cpp.llama import Llama as Stock
+from llamahybrid._llama_cpp.llama import LlamaState
 from llamahybrid._native import as_pointer, lib
 from llamahybrid._native.model import Model
 from llamahybrid._placement import Placement
@@ -394,5 +395,6 @@ def _send(
 
 
 # Pickles name the public module, and the rest of llama-cpp-python's layer uses this class.
-Llama.__module__ = _llama_cpp.LlamaState.__module__ = "llamahybrid"
-_llama_cpp.Llama = sys.modules[Stock.__module__].Llama = Llama
+Llama.__module__ = LlamaState.__module__ = "llamahybrid"
+for _module in (_aliases.LAYER, Stock.__module__):
+    vars(sys.modules[_module])["Llama"] = Llama

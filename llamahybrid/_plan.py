@@ -13,7 +13,24 @@ from llamahybrid._drafting.features import Feature
 from llamahybrid._planning.dry_run import Memory, Settings
 from llamahybrid._planning.planner import Choice, Planner
 
-SHOWN = ["n_gpu_layers", "n_cpu_moe", "moe_cache_mib", "moe_cache_hybrid", "moe_cache_cpu_share", "moe_cache_upload_mib", "moe_cache_profile", "n_ctx", "n_batch", "n_ubatch", "n_threads", "n_threads_batch", "flash_attn", "op_offload", "use_mmap", "rpc_servers"]
+SHOWN = [
+    "n_gpu_layers",
+    "n_cpu_moe",
+    "moe_cache_mib",
+    "moe_cache_hybrid",
+    "moe_cache_cpu_share",
+    "moe_cache_upload_mib",
+    "moe_cache_profile",
+    "n_ctx",
+    "n_batch",
+    "n_ubatch",
+    "n_threads",
+    "n_threads_batch",
+    "flash_attn",
+    "op_offload",
+    "use_mmap",
+    "rpc_servers",
+]
 PLANNED_IF_NONE = {*SHOWN} - {"use_mmap"}
 
 

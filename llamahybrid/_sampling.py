@@ -13,7 +13,19 @@ import numpy as np
 from llamahybrid._native import as_pointer, bridge, explaining, ffi
 from llamahybrid._sequence import TokenSequence
 
-NUMBERS = ["temperature", "top_k", "top_p", "min_p", "typical_p", "repeat_penalty", "frequency_penalty", "presence_penalty", "mirostat_mode", "mirostat_tau", "mirostat_eta"]
+NUMBERS = [
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "typical_p",
+    "repeat_penalty",
+    "frequency_penalty",
+    "presence_penalty",
+    "mirostat_mode",
+    "mirostat_tau",
+    "mirostat_eta",
+]
 HUGE = 1e30  # stands for an infinite logit, which would make the probabilities NaN
 
 
@@ -55,7 +67,9 @@ class Sampler:
         self._handle = ffi.gc(handle, bridge.lh_free_sampler)
         self._greedy = settings["temperature"] == 0
         processors = options["logits_processor"] or []
-        self._processors = list(processors) if hasattr(processors, "__iter__") else [processors]
+        self._processors: list[Any] = (
+            list(processors) if hasattr(processors, "__iter__") else [processors]
+        )
 
     def draw(self, sequence: TokenSequence, position: int | None = None) -> int:
         """The token after this position; by default, after the last."""

@@ -188,6 +188,32 @@ def quantise(values: Floats, kind: Type) -> npt.NDArray[np.uint8]:
     return out
 
 
+def _typed_tensors(shape: Shape) -> Iterator[tuple[str, Dimensions, Type | None]]:
+    for name, dimensions in _tensors(shape):
+        yield (
+            name,
+            dimensions,
+            next((t for end, t in shape.types.items() if name.endswith(end)), None),
+        )
+
+
+def start_model(
+    path: StrPath, shape: Shape, add_vocabulary: Callable[[gguf.GGUFWriter, int], None]
+) -> tuple[gguf.GGUFWriter, int]:
+    """Writes the header. Also returns the bytes that are to follow it."""
+    writer, n_bytes = gguf.GGUFWriter(path, shape.architecture), 0
+    _describe(writer, shape)
+    add_vocabulary(writer, shape.n_vocab)
+    for name, dimensions, kind in _typed_tensors(shape):
+        size = gguf.quant_shape_to_byte_shape(dimensions, kind or Type.F32)
+        writer.add_tensor_info(name, size, np.dtype(np.uint8), math.prod(size), kind or Type.F32)
+        n_bytes += writer.ggml_pad(math.prod(size), writer.data_alignment)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    return writer, n_bytes
+
+
 def write_model(
     path: StrPath,
     shape: Shape,
@@ -198,23 +224,9 @@ def write_model(
 ) -> None:
     """Holds one tensor in memory at a time."""
     rng = np.random.default_rng(seed)
-    tensors = [
-        (name, dimensions, next((t for end, t in shape.types.items() if name.endswith(end)), None))
-        for name, dimensions in _tensors(shape)
-    ]
     with replacing(path) as temporary:
-        writer = gguf.GGUFWriter(temporary, shape.architecture)
-        _describe(writer, shape)
-        add_vocabulary(writer, shape.n_vocab)
-        for name, dimensions, kind in tensors:
-            size = gguf.quant_shape_to_byte_shape(dimensions, kind or Type.F32)
-            writer.add_tensor_info(
-                name, size, np.dtype(np.uint8), math.prod(size), kind or Type.F32
-            )
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for name, dimensions, kind in tensors:
+        writer, _ = start_model(temporary, shape, add_vocabulary)
+        for name, dimensions, kind in _typed_tensors(shape):
             n_rows = math.prod(dimensions[:-1])
             if kind and n_rows > DISTINCT_ROWS and name != "token_embd.weight":
                 rows = quantise(values(name, (DISTINCT_ROWS, dimensions[-1]), rng), kind)

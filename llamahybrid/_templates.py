@@ -40,11 +40,12 @@ TOOL_PRELUDE = """
 {%- set messages = lh.messages -%}
 """
 MARKER = "<tool_call>"
-MARKER_TOKENS = (
-    MARKER,
-    "<|tool_call|>",
-    "[TOOL_CALLS]",
-)  # a model may have been trained on one of these
+# A model may have been trained on one of these.
+MARKER_TOKENS = (MARKER, "<|tool_call|>", "[TOOL_CALLS]")
+
+
+def with_tool_calls(source: str) -> str:
+    return TOOL_PRELUDE.replace("UNLISTED", json.dumps("tools" not in source)) + source
 
 
 def _answer(pointer: Any, failure: str) -> Any:
@@ -81,8 +82,7 @@ class Template:
 
     @functools.cached_property
     def _with_prelude(self) -> Template:
-        prelude = TOOL_PRELUDE.replace("UNLISTED", json.dumps("tools" not in self._source))
-        template = Template(self.model, prelude + self._source, replaces_own=True)
+        template = Template(self.model, with_tool_calls(self._source), replaces_own=True)
         template.call_marker = MARKER
         spellings = (self.model.tokenize(each.encode(), False, True) for each in MARKER_TOKENS)
         template.marker_tokens = {tokens[0] for tokens in spellings if len(tokens) == 1}

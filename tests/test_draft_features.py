@@ -143,8 +143,8 @@ def test_settings_are_checked(setting):
 
 def test_the_gate_stops_drafts_when_few_tokens_are_allowed(load):
     llm = load("mtp", draft=DraftConfig(adaptive=False))
-    assert drafts_of(llm, PROMPT, max_tokens=16) == []
-    assert len(drafts_of(llm, PROMPT, max_tokens=17)) == 1
+    assert drafts_of(llm, PROMPT, max_tokens=15) == []
+    assert len(drafts_of(llm, PROMPT, max_tokens=16)) == 1
     assert drafts_of(llm, PROMPT, max_tokens=8, draft=DraftConfig(mtp_min_output_tokens=4))
 
 

@@ -88,7 +88,7 @@ def test_drafts_equal_those_of_llama_cpp(kind, pair, load, tmp_path):
 @pytest.mark.parametrize("kind", [*SPEC_TYPES, "ngram", "model", "recurrent model"])
 def test_the_text_is_that_of_no_drafter(kind, cached, pair, load, emulate):
     model, source = pair(kind)
-    prompts = [start := random_tokens(20) * 30, start[:570] + [5, 6], [9]]
+    prompts = [start := random_tokens(20) * 30, [*start[:570], 5, 6], [9]]
     expected = [text_of(load(model, draft=None)(prompt, **PLAIN)) for prompt in prompts]
     if cached:
         emulate(order="mixed")

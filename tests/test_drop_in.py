@@ -186,7 +186,8 @@ def test_from_pretrained_fetches_every_shard(pattern, tiny, load, tmp_path):
     files = {
         f"Q4/{path.name}": path for path in split(tiny("qwen3moe"), tmp_path / "model-Q4.gguf")
     }
-    code = "import sys, llamahybrid; llm = llamahybrid.Llama.from_pretrained('a/b', sys.argv[1]); print(next(llm.generate([1], temp=0)))"
+    code = "import sys, llamahybrid; llm = llamahybrid.Llama.from_pretrained('a/b', sys.argv[1])"
+    code += "; print(next(llm.generate([1], temp=0)))"
     with mock_hub(files | {"model-Q8.gguf": tiny("gpt-oss")}, tmp_path / "hub") as environment:
         online = run_python(code, pattern, env=environment)
         assert "Multiple files found" in run_python(code, "*.gguf", env=environment).stderr

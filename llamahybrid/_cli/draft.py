@@ -93,7 +93,10 @@ def main(arguments: Sequence[str]) -> None:
             jobs.tune(job, args.drafter, args.rank)
         else:
             report = jobs.cluster(job, args.size, args.method)
-            summary = "Searching {topk} of {clusters} clusters reads {share_of_bytes:.1%} of the head, and keeps the top token {top_token_kept:.1%} of the time."
+            summary = (
+                "Searching {topk} of {clusters} clusters reads {share_of_bytes:.1%} of the head, "
+            )
+            summary += "and keeps the top token {top_token_kept:.1%} of the time."
             print(json.dumps(report, indent=2) if args.json else summary.format(**report))
     except KeyboardInterrupt:
         console.print("Stopped. The same command goes on from here.")

@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         if name != "record":
             add(
                 "profiles",
-                nargs={"show": "*", "convert": 1}.get(name, "+"),
+                nargs=1 if name == "convert" else "*" if name == "show" else "+",
                 metavar="PROFILE",
                 help="a file or, with -m, a name",
             )
@@ -251,7 +251,8 @@ def _convert(args: argparse.Namespace) -> None:
         shape = facts.number("block_count"), facts.number("expert_count")
         if scores.shape not in (shape, (facts.n_layer, shape[1])):
             raise ValueError(
-                f"{args.profiles[0]} is for {len(scores)} layers of {scores.shape[1]} experts, and the model has {shape[0]} of {shape[1]}"
+                f"{args.profiles[0]} is for {len(scores)} layers of {scores.shape[1]} experts, "
+                f"and the model has {shape[0]} of {shape[1]}"
             )
         scores = np.pad(scores, ((0, shape[0] - len(scores)), (0, 0)))
     Profile(scores).save(output := _output(args))

@@ -20,6 +20,7 @@ from llamahybrid._native import LIBRARY_FOLDER, devices
 from llamahybrid._planning.dry_run import Subject
 from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.planner import Planner
+from llamahybrid._templates import with_tool_calls
 
 EXAMPLE = """Whatever is left out is planned, as by `llamahybrid plan`.
 
@@ -109,13 +110,13 @@ def _arguments(typed: Sequence[str]) -> list[str]:
     if others["hf_repo"] and not {"-hff", "--hf-file"} & set(
         typed
     ):  # this server is built without TLS
-        others["model"] = _hub.download_named(others["hf_repo"])
+        others["model"] = path = _hub.download_named(others["hf_repo"])
         os.environ.pop("LLAMA_ARG_HF_REPO", None)
         for at in [
             at for at, word in enumerate(typed) if word in server_flags.OTHERS["hf_repo"][0].split()
         ]:
             arguments[at : at + 2] = "--alias", others["hf_repo"]
-        arguments += ["-m", others["model"]]
+        arguments += ["-m", path]
     if others["model"] and others["by_hand"]:
         print(
             "Nothing is planned, as these flags place the model by hand.",
@@ -124,6 +125,10 @@ def _arguments(typed: Sequence[str]) -> list[str]:
         )
     elif others["model"]:
         arguments += _planned(others["model"], given, others)
+    if others["model"] and not others["template"] and "--no-jinja" not in typed:
+        template = read_facts(others["model"]).metadata.get("tokenizer.chat_template", "")
+        if "tools" in template and "tool_calls" not in template:  # the server would find no calls
+            arguments += ["--chat-template", with_tool_calls(template)]
     return [*arguments, *(["--metrics"] if "--metrics" not in typed else [])]
 
 

@@ -66,6 +66,7 @@ OTHERS = {
     "spec_type": ("--spec-type", "SPEC_TYPE"),
     "n_max": ("--spec-draft-n-max", "SPEC_DRAFT_N_MAX"),
     "parallel": ("-np --parallel", "N_PARALLEL"),
+    "template": ("--chat-template --chat-template-file", "CHAT_TEMPLATE"),
     "mmproj": ("-mm --mmproj", "MMPROJ"),
     "by_hand": (
         "-ot --override-tensor -dev --device -sm --split-mode -fit --fit",
@@ -107,7 +108,7 @@ def _known_only(arguments: Sequence[str]) -> list[str]:
 
 
 def spell(settings: Settings) -> list[str]:
-    shown = {
+    shown: dict[str, Callable[[Any], object]] = {
         "n_gpu_layers": lambda count: "all" if count < 0 else count,
         "flash_attn": lambda on: "on" if on else "off",
         "use_mmap": lambda on: "mmap" if on else "none",

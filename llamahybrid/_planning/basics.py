@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 from llamahybrid._draft_config import AUTO
 from llamahybrid._gguf import ModelFacts
-from llamahybrid._native import llama
 from llamahybrid._planning.dry_run import Settings, Subject
 from llamahybrid._planning.machine import Machine
+from llamahybrid._tensors import Type
 
 CONTEXTS, LEAST_CONTEXT = (32768, 16384, 8192), 4096
 CONTEXT_SHARE_OF_VRAM, CONTEXT_SHARE_OF_RAM = 0.06, 0.02
 USUAL_BATCH, SMALL_BATCHES, LARGE_BATCHES = 512, (256, 128), (2048, 1024)
-PLAIN_KV_TYPES = (None, llama.GGML_TYPE_F32, llama.GGML_TYPE_F16, llama.GGML_TYPE_BF16)
+PLAIN_KV_TYPES = (None, Type.F32, Type.F16, Type.BF16)
 
 
 def _useful_context(facts: ModelFacts, bytes_allowed: float) -> int:

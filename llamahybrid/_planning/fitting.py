@@ -47,7 +47,10 @@ class Fitting:
         needs = self.needs(settings)
         for gpu, used in zip(self.machine.gpus, needs.gpus, strict=True):
             if used.total > gpu.free_bytes:
-                return f"it needs {used.total / MIB:,.0f} MiB on {gpu.name}, which has {gpu.free_bytes / MIB:,.0f} MiB free"
+                return (
+                    f"it needs {used.total / MIB:,.0f} MiB on {gpu.name}, "
+                    f"which has {gpu.free_bytes / MIB:,.0f} MiB free"
+                )
         mapped = settings.get("use_mmap", True) and not settings.get("lora_path")
         in_ram = needs.host.total - needs.host.weights * bool(mapped)
         if in_ram > (ram := self.machine.ram.with_swap):

@@ -67,4 +67,7 @@ class Machine:
         option, needs = (
             ("CUDA", "the CUDA toolkit") if vendor == "NVIDIA" else ("VULKAN", "the Vulkan SDK")
         )
-        return f'this build cannot use the {vendor} GPU: install {needs}, then llamahybrid again with CMAKE_ARGS="-DGGML_{option}=ON"'
+        return (
+            f"this build cannot use the {vendor} GPU: install {needs}, "
+            f'then llamahybrid again with CMAKE_ARGS="-DGGML_{option}=ON"'
+        )

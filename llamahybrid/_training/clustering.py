@@ -28,10 +28,11 @@ def fit(head: Tensor, work: Work, size: int, method: str, path: Path) -> dict[st
     count = math.ceil(n_rows / size)
     (states, top_tokens, top_logits), (unseen, unseen_tokens, _) = _states(work)
     work.note(f"Fitting {count:,} clusters to {len(states):,} states.")
-    if method == "kmeans":
-        owners = _kmeans(_sketch(head, states), count, size)
-    else:
-        owners = np.arange(n_rows) % count
+    owners = (
+        _kmeans(_sketch(head, states), count, size)
+        if method == "kmeans"
+        else np.arange(n_rows) % count
+    )
     members = _members(owners, count, size)
     centroids = np.concatenate(
         [

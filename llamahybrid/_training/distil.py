@@ -7,6 +7,7 @@ import itertools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -112,8 +113,8 @@ class Distillation:
             top_rows >= 0
         )
         # The whole head would cost more than the drafter itself.
-        rows, places = torch.cat([top_rows.clamp(min=0).flatten(), self._common_rows]).unique(
-            return_inverse=True
+        rows, places = torch.unique(
+            torch.cat([top_rows.clamp(min=0).flatten(), self._common_rows]), return_inverse=True
         )
         places, wanted = (
             places[: top_rows.numel()].view_as(top_rows).to(self.device),
@@ -146,7 +147,7 @@ class Distillation:
     def run(self, seconds: float) -> None:
         work, recipe = self._work, self._recipe
         trained = [weights for weights in self.model.parameters() if weights.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [w for w in trained if w.dim() == 2]},
             {"params": [w for w in trained if w.dim() == 1], "weight_decay": 0},
         ]
@@ -154,12 +155,9 @@ class Distillation:
             groups, betas=(0.9, 0.98), weight_decay=recipe.weight_decay, fused=True
         )
         if (checkpoint := work.folder / "checkpoint.pt").exists():
-            for part, state in zip(
-                (self.model, optimiser),
-                torch.load(checkpoint, self.device, weights_only=True),
-                strict=True,
-            ):
-                part.load_state_dict(state)
+            weights, moments = torch.load(checkpoint, self.device, weights_only=True)
+            self.model.load_state_dict(weights)
+            optimiser.load_state_dict(moments)
 
         def save() -> None:
             with replacing(checkpoint) as temporary:

@@ -178,7 +178,7 @@ class Eagle(nn.Module):
             both = torch.cat([embedded, normed], dim=-1)
             q, k, v = (
                 self.project(f"attn_{part}", both)
-                .unflatten(-1, (-1, self.design.head_size))
+                .view(count, -1, self.design.head_size)
                 .transpose(0, 1)
                 for part in "qkv"
             )

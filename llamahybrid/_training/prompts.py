@@ -61,9 +61,11 @@ def sample(files: Sequence[StrPath], seed: int) -> list[Prompt]:
 def tokens_of(llm: Llama, prompt: Prompt) -> list[int]:
     if not isinstance(prompt, str):
         if template := llm._own_template():
-            return llm.tokenize(prompt_for(template, prompt).encode(errors="replace"), special=True)
+            return list(
+                llm.tokenize(prompt_for(template, prompt).encode(errors="replace"), special=True)
+            )
         prompt = "".join(f"{message['content']}\n\n" for message in prompt)
-    return llm.tokenize(prompt.encode(errors="replace"))
+    return list(llm.tokenize(prompt.encode(errors="replace")))
 
 
 def _of_file(path: StrPath) -> Iterator[Prompt]:

@@ -15,10 +15,11 @@ from llamahybrid._drafting import states
 from llamahybrid._gguf import read_facts
 from llamahybrid._llama import Llama
 from llamahybrid._native import explaining, llama
+from llamahybrid._sequence import shared_prefix
 from llamahybrid._training import prompts
 from llamahybrid._training.work import Sample, Work
 
-N_AT_ONCE, N_AT_ONCE_RECURRENT = 96, 16  # each recurrent sequence has a large state
+N_AT_ONCE, N_AT_ONCE_RECURRENT = 128, 16  # each recurrent sequence has a large state
 LONGEST_TEXT, LONGEST_PROMPT, BATCH = 256, 128, 128
 SHORTEST_SAMPLE = 4
 N_TOP, TEMPERATURE = 16, 0.7
@@ -51,6 +52,7 @@ class Writer(Llama):
             "n_ctx": self._n_at_once * LONGEST_TEXT,
             "n_batch": BATCH,
             "n_ubatch": BATCH,
+            "flash_attn": True,
             "moe_cache_profile": False,
         }
         super().__init__(
@@ -62,19 +64,24 @@ class Writer(Llama):
         )
         states.ask_for(self.ctx, facts, layers)
 
+    def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Any:
+        params.use_extra_bufts = False  # repacked experts take their tokens one by one
+        return super()._new_model(path_model=path_model, params=params, verbose=verbose)
+
     def _prepare_context(self, params: Any) -> None:
         params.n_seq_max, params.kv_unified = self._n_at_once, False
 
     def write(self, work: Work, asked: Iterator[prompts.Prompt], seconds: float) -> None:
         rng = np.random.default_rng(len(work.samples))
         texts: dict[int, _Text] = {}
-        n_tokens = 0
+        finished: dict[int, _Text] = {}
+        n_tokens = n_slots = 0
 
         def finish(slot: int) -> None:
-            if len((text := texts.pop(slot)).rows) >= text.first_taught + SHORTEST_SAMPLE:
+            finished[slot] = text = texts.pop(slot)
+            if len(text.rows) >= text.first_taught + SHORTEST_SAMPLE:
                 work.add(text.sample())
             work.save()
-            llama.llama_memory_seq_rm(self._ctx.memory, slot, -1, -1)
 
         try:
             for _ in work.steps(
@@ -82,15 +89,12 @@ class Writer(Llama):
                 seconds,
                 lambda: bool(work.samples) and shutil.disk_usage(work.folder).free < SPARE_DISK,
             ):
-                # A few at a time, so that even a short run gets beyond its prompts.
-                for slot in [slot for slot in range(self._n_at_once) if slot not in texts][:4]:
+                # A few more at a time, so that even a short run gets beyond its prompts.
+                # None stays empty: llama.cpp would split the batch there.
+                n_slots = min(n_slots + 4, self._n_at_once)
+                for slot in [slot for slot in range(n_slots) if slot not in texts]:
                     texts[slot] = self._begin(next(asked))
-                    self._run(
-                        [
-                            (slot, texts[slot], position)
-                            for position in range(len(texts[slot].tokens) - 1)
-                        ]
-                    )
+                    self._run_prompt(slot, texts[slot], finished.pop(slot, None))
                 self._run([(slot, text, len(text.rows)) for slot, text in sorted(texts.items())])
                 for slot, text in list(texts.items()):
                     *_, top_tokens, top_logits = text.rows[-1]
@@ -120,6 +124,16 @@ class Writer(Llama):
         if len(tokens) > LONGEST_PROMPT:  # the template's opening and the end of the question stay
             tokens = tokens[:8] + tokens[8 - LONGEST_PROMPT :]
         return _Text(tokens, len(tokens))
+
+    def _run_prompt(self, slot: int, text: _Text, before: _Text | None) -> None:
+        """But for its last token. The template's opening is there already, from the slot's last text."""
+        if before:
+            shared = shared_prefix(before.tokens[: len(before.rows)], text.tokens[:-1])
+            if shared and llama.llama_memory_seq_rm(self._ctx.memory, slot, shared, -1):
+                text.rows = before.rows[:shared]
+        if not text.rows:
+            llama.llama_memory_seq_rm(self._ctx.memory, slot, -1, -1)
+        self._run([(slot, text, at) for at in range(len(text.rows), len(text.tokens) - 1)])
 
     def _run(self, entries: Sequence[tuple[int, _Text, int]]) -> None:
         """Each entry is a slot, its text and a position in it."""

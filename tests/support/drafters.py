@@ -74,8 +74,18 @@ def dflash(path):
         "fc": (WIDTH, 2 * WIDTH),
         "enc.output_norm": (WIDTH,),
     }
+    # Sharp attention, or every mask would give the same token.
+    sharp = {
+        f"blk.{layer}.attn_q_norm": np.full(shapes.pop(f"blk.{layer}.attn_q_norm"), 8, np.float32)
+        for layer in range(2)
+    }
+    keys = {"block_count": 2, "target_layers": [1, 3], "block_size": 4}
     return write(
-        path, "dflash", {"block_count": 2, "target_layers": [1, 3], "block_size": 4}, shapes
+        path,
+        "dflash",
+        keys,
+        shapes,
+        given={f"{name}.weight": values for name, values in sharp.items()},
     )
 
 

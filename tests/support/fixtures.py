@@ -1,13 +1,16 @@
 """Small models with random weights. All are F32 unless their types say otherwise."""
 
 import dataclasses
+import os
+import struct
 from unittest import mock
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from llamahybrid import Profile, _gguf
+from llamahybrid import Profile, _gguf, _synthetic
+from llamahybrid._bench import qwen_shape
 from llamahybrid._gguf import read_facts
 from llamahybrid._synthetic import Shape, write_model
 from support import LLAMA_CPP
@@ -107,3 +110,20 @@ def split(source, path):
     writer.write_tensors_to_file()
     writer.close()
     return sorted(path.parent.glob(f"{path.stem}-0*"))
+
+
+def write_hollow_qwen(path):
+    """Qwen3.6-35B-A3B's whole header, with a hole in the file where its weights would be."""
+    writer, size = _synthetic.start_model(
+        path, qwen_shape.shape(40), _synthetic.add_byte_vocabulary
+    )
+    writer.close()
+    os.truncate(path, path.stat().st_size + size + 32)
+    return path
+
+
+def strata(n_layer, n_expert, ranked):
+    ranks = np.full((n_layer, n_expert), -1, "<i4")
+    ranks[tuple(np.transpose(ranked))] = range(len(ranked))
+    header = struct.pack("<4s5I", b"STRP", 1, n_layer, n_expert, len(ranked), len(ranked))
+    return header + np.array(ranked, "<u2").tobytes() + ranks.tobytes()

@@ -27,7 +27,13 @@ class Probe(Llama):
 
     def __init__(self, path, *, watch=None, **arguments):
         self.watch, self.values, self.nodes, self.position = watch, {}, [], 0
-        defaults = {"n_ctx": 1536, "n_threads": 2, "verbose": False, "draft": None}
+        defaults = {
+            "n_ctx": 1536,
+            "n_threads": 2,
+            "verbose": False,
+            "draft": None,
+            "moe_cache_profile": False,
+        }
         super().__init__(path, **defaults | arguments)
 
     def _prepare_context(self, params):
