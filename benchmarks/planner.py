@@ -17,7 +17,7 @@ from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.planner import Planner
 
 MACHINES = {  # MiB of VRAM, GB/s of link
-    "qwen": [(2048, 3), (2048, 50), (4096, 7), (6144, 25), (24576, 50)],
+    "qwen": [(2048, 3), (4096, 50), (6144, 12), (24576, 25)],
     "granite": [(700, 3), (900, 50), (2048, 3), (24576, 50)],
 }
 CLOSE = 0.88  # of the best speed, for further rounds
@@ -62,11 +62,11 @@ for vram_mib, link_gbps in MACHINES[name]:
     os.environ["LLAMAHYBRID_EMULATE"] = f"{machine},vram_mib={vram_mib},link_gbps={link_gbps}"
     planner = Planner(Subject(path, read_facts(path), DraftConfig(None), None), {}, Machine.here())
     rows = sweep(planner)
-    for number in range(3):
+    for number in range(2):
         best = max(row.decode_tps for row in rows) if number else 0
         for row in rows:
             if not number or row is rows[0] or row.decode_tps > CLOSE * best:
-                row.runs.append(bench.run(row.settings, 64, 48))
+                row.runs.append(bench.run(row.settings, 96, 48))
     ours, predicted = rows[0].decode_tps, 1 / planner.seconds(planner.choose().layout)
     print(
         f"{vram_mib:5} MiB, {link_gbps:2} GB/s: {rows[0].placement}, "
@@ -83,7 +83,8 @@ for vram_mib, link_gbps in MACHINES[name]:
             not row.settings.get("use_mmap", True),
         )
         print(
-            f"    {row.placement:13}n_cpu_moe {layout.n_host_layers:2}, {mib:4} MiB, {row.median('hit_rate'):.0%} hits: "
+            f"    {row.placement:13}n_cpu_moe {layout.n_host_layers:2}, {mib:4} MiB, "
+            f"{row.median('hit_rate'):.0%} hits: "
             f"{row.decode_tps:.0f} t/s, predicted {1 / planner.seconds(layout):.0f}",
             flush=True,
         )

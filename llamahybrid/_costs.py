@@ -12,9 +12,11 @@ GIGA, MICRO, MIB = 1e9, 1e-6, 1 << 20
 CPU, PARTLY_GPU, ALL_GPU, SPLIT = "cpu", "partly-on-gpu", "all-on-gpu", "layer-split"
 UPLOAD_CACHE, CPU_SHARE, HYBRID = "upload-cache", "cpu-share", "hybrid"
 CACHES = (UPLOAD_CACHE, CPU_SHARE, HYBRID)
-KERNELS_PER_TENSOR = 3.5
-KERNELS_PER_CACHED_LAYER = 3
-ROUND_TRIPS = {SPLIT: 1.0, UPLOAD_CACHE: 1.0, CPU_SHARE: 2.0, HYBRID: 1.0}  # for a layer's experts
+# These are fitted to the emulated machines.
+KERNELS_PER_TENSOR, EXPERT_KERNELS, STATE_PASSES = 3.5, 12, 9
+ROUND_TRIPS = {UPLOAD_CACHE: 0.9, CPU_SHARE: 3.0, HYBRID: 0.7}  # for a layer's experts
+SCHEDULER_ROUND_TRIPS, TOKEN_ROUND_TRIPS = 2.2, 4
+STAGING = 1.08  # uploads share the RAM with the misses
 PROMPT_ROUTING_SHARE = 0.15  # a prompt's tokens repeat their choices; this many count as new draws
 
 
@@ -62,34 +64,50 @@ def expected_hits(facts: ModelFacts, layout: Layout) -> float:
 def token_seconds(facts: ModelFacts, rates: Rates, layout: Layout) -> float:
     """Early in a conversation, and without a drafter."""
     vram, stock = rates.vram_gbps * GIGA, rates.stock_gbps * GIGA
-    round_trip = rates.round_trip_us * MICRO
     on_cpu = min(1, layout.n_cpu_layers / max(1, facts.n_layer))
-    kernels = KERNELS_PER_TENSOR * facts.n_block_tensors * rates.kernel_us * MICRO
     head = facts.head.size if facts.head else 0
     blocks = facts.dense_bytes - head
-    seconds = blocks * on_cpu / stock + (blocks / vram + kernels) * (1 - on_cpu) + 2 * round_trip
-    seconds += head / (stock if layout.kind == CPU else vram)
+    kernels = KERNELS_PER_TENSOR * facts.n_block_tensors - EXPERT_KERNELS * sum(
+        map(bool, facts.expert_bytes)
+    )
+    on_gpu = (blocks + STATE_PASSES * facts.state_bytes) / vram + kernels * rates.kernel_us * MICRO
+    seconds = on_cpu * blocks / stock + (1 - on_cpu) * on_gpu
+    seconds += (
+        head / (stock if layout.kind == CPU else vram)
+        + TOKEN_ROUND_TRIPS * rates.round_trip_us * MICRO
+    )
     hits = expected_hits(facts, layout)
     for layer, all_bytes in enumerate(facts.expert_bytes):
         used = all_bytes * facts.used_share
-        if layer < layout.n_cpu_layers:
+        if layer < layout.n_cpu_layers or not used:
             seconds += used / stock
-        elif layer >= layout.n_host_layers or not used:
-            seconds += used / vram
+        elif layer >= layout.n_host_layers:
+            seconds += _on_gpu(used, rates)
         else:
-            seconds += round_trip * ROUND_TRIPS.get(layout.kind, 1)
-            seconds += _host_layer_seconds(used, hits, rates, layout)
+            seconds += _from_ram(used, facts.number("expert_used_count"), hits, rates, layout)
     return seconds
 
 
-def _host_layer_seconds(used: float, hits: float, rates: Rates, layout: Layout) -> float:
-    missed = used * (1 - hits) / GIGA
-    on_gpu = used / GIGA / rates.vram_gbps + KERNELS_PER_CACHED_LAYER * rates.kernel_us * MICRO
-    if layout.kind == HYBRID:
-        return max(on_gpu, missed / rates.fused_gbps)
-    if layout.kind == UPLOAD_CACHE:
-        return on_gpu + missed / (rates.link_gbps if layout.pinned else rates.pageable_gbps)
-    return missed / rates.stock_gbps
+def _on_gpu(expert_bytes: float, rates: Rates) -> float:
+    return expert_bytes / GIGA / rates.vram_gbps + EXPERT_KERNELS * rates.kernel_us * MICRO
+
+
+def _from_ram(used: float, n_used: int, hits: float, rates: Rates, layout: Layout) -> float:
+    waiting = ROUND_TRIPS.get(layout.kind, SCHEDULER_ROUND_TRIPS) * rates.round_trip_us * MICRO
+    if layout.kind == HYBRID:  # the slower side sets the time, and that varies with the misses
+        a_miss = STAGING * used / n_used / GIGA / rates.fused_gbps
+        chances = (
+            math.comb(n_used, n) * (1 - hits) ** n * hits ** (n_used - n) for n in range(n_used + 1)
+        )
+        return sum(
+            chance * max(_on_gpu(used, rates), waiting + n * a_miss)
+            for n, chance in enumerate(chances)
+        )
+    link = rates.link_gbps if layout.pinned else rates.pageable_gbps
+    gbps = link if layout.kind == UPLOAD_CACHE else rates.stock_gbps
+    return (
+        waiting + used * (1 - hits) / GIGA / gbps + _on_gpu(used, rates) * (layout.kind in CACHES)
+    )
 
 
 def upload_mib(facts: ModelFacts, rates: Rates, layout: Layout, most: int) -> int:

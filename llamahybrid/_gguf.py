@@ -124,6 +124,12 @@ class ModelFacts:
             sum(self._block_sizes) - sum(self.expert_bytes) + (self.head.size if self.head else 0)
         )
 
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        """Of all the recurrent layers."""
+        n_recurrent = sum(name.endswith(".ssm_out.weight") for name in self.tensors)
+        return 4 * n_recurrent * self.number("ssm.state_size") * self.number("ssm.inner_size")
+
     @property
     def identity(self) -> str:
         """Fit for a file name. A model's quantisations share it, as they route alike."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 import dataclasses
 import inspect
-import os
 import random
 import sys
 import warnings
 from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from llamahybrid import (
@@ -72,21 +72,25 @@ class Llama(Stock):  # type: ignore[misc]
     def __init__(self, model_path: StrPath, **given: Any) -> None:
         self._turns = Turns()
         self._given = given
+        given = _plan.users_own(given)
         _arguments.check_constructor(given, SIGNATURE.parameters.keys())
+        model_path = _arguments.file_name("model_path", model_path)
+        if given.get("lora_path"):
+            given["lora_path"] = _arguments.file_name("lora_path", given["lora_path"])
+            if not Path(given["lora_path"]).is_file():
+                raise ValueError(f"lora_path does not exist: {given['lora_path']}")
         Placement.of(given)
         self._facts = read_facts(model_path)  # names a file's fault better than llama.cpp does
         self._draft_config, self._draft_source = drafters.requested(given, self._facts)
 
-        settings, plan = self._make_plan(os.fspath(model_path), _plan.users_own(given))
+        settings, plan = self._make_plan(model_path, dict(given))
         self._placement = Placement.of(settings)
-        stock = settings | {
-            "logits_all": False,
-            "draft_model": None,
-        }  # it would reserve all the scores
+        # With either of these, it would reserve all the scores.
+        stock = settings | {"logits_all": False, "draft_model": None}
         _native.set_verbose(given.get("verbose", True))
         try:
             with _native.explaining(ValueError, RuntimeError):
-                super().__init__(os.fspath(model_path), **stock)
+                super().__init__(model_path, **stock)
                 target = Target(self._ctx, self.model_params, self._thread_pools, self._stack)
                 self._drafters = drafters.Drafters(
                     self._facts, self._sequence, target, self._draft_config, self._draft_source

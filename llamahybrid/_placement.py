@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from llamahybrid._files import StrPath
 
@@ -25,7 +25,7 @@ def check_number(
     kind = numbers.Integral if whole else numbers.Real
     if isinstance(value, bool) or not isinstance(value, kind):
         raise TypeError(f"{name} must be a {'whole ' if whole else ''}number, not {value!r}")
-    if not least <= float(value) <= most:
+    if not least <= cast(float, value) <= most:
         limits = f"{least} or more" if most == math.inf else f"from {least} to {most}"
         raise ValueError(f"{name} must be {limits}, not {value}")
 
@@ -48,6 +48,12 @@ class Placement:
         if self.moe_cache_profile and not isinstance(self.moe_cache_profile, str | os.PathLike):
             raise TypeError(
                 f"moe_cache_profile must be a name or a path, not {self.moe_cache_profile!r}"
+            )
+        if "\0" in str(self.moe_cache_profile):
+            raise ValueError("moe_cache_profile holds a NUL character")
+        if self.moe_cache_hybrid not in (None, True, False):
+            raise TypeError(
+                f"moe_cache_hybrid must be True or False, not {self.moe_cache_hybrid!r}"
             )
         if not isinstance(self.rpc_servers, str | None):
             raise TypeError(f'rpc_servers must be "host:port,...", not {self.rpc_servers!r}')

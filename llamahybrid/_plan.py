@@ -71,7 +71,7 @@ def users_own(arguments: Mapping[str, Any]) -> Settings:
         for name, value in arguments.items()
         if not (
             name in PLANNED_IF_NONE
-            and (value is None or (name.startswith("n_threads") and value <= 0))
+            and (value is None or (name.startswith("n_threads") and value in (0, -1)))
         )
     }
 

@@ -150,6 +150,7 @@ def as_list(stop: Any) -> list[str]:
     stops = [stop] if isinstance(stop, str) else list(stop or [])
     if not all(isinstance(each, str) for each in stops):
         raise TypeError(f"stop must be a string or a list of strings, not {stop!r}")
+    "".join(stops).encode()  # raises for a lone surrogate, which no reply could match
     return stops
 
 

@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from llamahybrid._files import StrPath
-from llamahybrid._profile import MAGIC, MAX_SCORES, STEADY_SCORE, Profile
+from llamahybrid._profile import MAGIC, STEADY_SCORE, Profile
 
 STRATA_TOP_SCORE = 10  # low enough for the user's own text to overrule it soon
-MAX_LAYERS, MAX_TENSORS, MAX_IDS = 4096, 64, 1 << 20
+MAX_LAYERS, MAX_TENSORS, MAX_EXPERTS, MAX_IDS = 1024, 64, 1 << 14, 1 << 20
 
 
 def read_any(path: StrPath) -> Profile:
@@ -43,7 +43,9 @@ def _bytes(file: BinaryIO, count: int) -> bytes:
 
 
 def _check_shape(n_layer: int, n_expert: int) -> None:
-    if not (0 < n_layer * n_expert <= MAX_SCORES and n_layer <= MAX_LAYERS):
+    if not (
+        0 < n_layer * n_expert <= MAX_IDS and n_layer <= MAX_LAYERS and n_expert <= MAX_EXPERTS
+    ):
         raise ValueError(f"no model has {n_layer} layers of {n_expert} experts")
 
 

@@ -140,14 +140,26 @@ def apply_queue(previous_files: list[str]) -> None:
             write_if_changed(TREE / name, Path(folder, name).read_bytes())
 
 
+def unpack() -> None:
+    for folder in (TREE, PRISTINE):
+        shutil.rmtree(folder, ignore_errors=True)
+    for name, data in archived_files():
+        write_if_changed(TREE / name, data)
+
+
+def llama_cpp_commit() -> str:
+    """The newest that the package's changelog names."""
+    named = re.search(
+        r"llama\.cpp@([0-9a-f]{7})", (TREE / "CHANGELOG.md").read_text(encoding="utf-8")
+    )
+    return named[1] if named else "unknown"
+
+
 def prepare() -> None:
     state = json.loads(STATE.read_text()) if STATE.exists() and TREE.exists() else {}
     if state.get("sha256") != PIN["sha256"]:
         state = {}
-        for folder in (TREE, PRISTINE):
-            shutil.rmtree(folder, ignore_errors=True)
-        for name, data in archived_files():
-            write_if_changed(TREE / name, data)
+        unpack()
     elif state["patches"] == [digest(patch) for patch in queue()]:
         return
     applied: dict[str, str] = state.get("files", {})

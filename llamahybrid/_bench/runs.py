@@ -117,7 +117,7 @@ class Bench:
 
         layers = self.facts.expert_bytes
         n_uses = n_reply * self.facts.number("expert_used_count") * sum(map(bool, layers))
-        on_gpu = sum(layers[settings["n_cpu_moe"] :]) / sum(layers)
+        on_gpu = sum(layers[settings.get("n_cpu_moe", 0) :]) / sum(layers)
         return Run(
             prompt_tps=n_prompt / prompt_seconds,
             vram_mib=vram_bytes / 2**20,

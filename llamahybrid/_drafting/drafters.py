@@ -51,7 +51,8 @@ def prepare_model(params: Any, source: Source | None) -> None:
 
 
 def prepare_context(params: Any, source: Source | None, config: DraftConfig) -> None:
-    params.n_rs_seq = min(source.longest_draft(config), MAX_SNAPSHOTS) if source else 0
+    most = min(MAX_SNAPSHOTS, max(0, params.n_ubatch - 2))  # llama.cpp aborts on more
+    params.n_rs_seq = min(source.longest_draft(config), most) if source else 0
 
 
 def can_run(source: Source, ctx: Any) -> bool:

@@ -58,7 +58,7 @@ class Job:
 
 def _prepare_torch(job: Job) -> None:
     if not importlib.util.find_spec("torch"):
-        raise ImportError('training needs PyTorch: pip install "llamahybrid[train]"')
+        raise ImportError("training needs PyTorch: pip install torch")
     import torch
 
     torch.set_num_threads(job.model.get("n_threads") or usable_cores())

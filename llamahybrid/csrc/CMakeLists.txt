@@ -1,6 +1,17 @@
 option(LLAMAHYBRID_WERROR "Treat warnings in llamahybrid's own C++ as errors" OFF)
+set(LLAMAHYBRID_SANITIZE "" CACHE STRING "Sanitizers for llamahybrid's own C++, as -fsanitize takes them")
+if (LLAMAHYBRID_SANITIZE)
+    set(sanitize -fsanitize=${LLAMAHYBRID_SANITIZE} -fno-sanitize-recover=all -g -O1)
+    target_link_options(llama PRIVATE ${sanitize})
+    if (LLAMAHYBRID_SANITIZE STREQUAL "thread")  # our op's threads meet at ggml's barriers
+        set_source_files_properties("${LLAMA_DIR}/ggml/src/ggml-cpu/ggml-cpu.c" DIRECTORY "${LLAMA_DIR}/ggml/src"
+            PROPERTIES COMPILE_OPTIONS "${sanitize}")
+    endif()
+endif()
 
 function(llamahybrid_target target)
+    target_compile_options(${target} PRIVATE ${sanitize})
+    target_link_options(${target} PRIVATE ${sanitize})
     target_compile_features(${target} PRIVATE cxx_std_17)
     target_include_directories(${target} PRIVATE .)
     target_include_directories(${target} SYSTEM PRIVATE

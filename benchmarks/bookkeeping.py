@@ -1,0 +1,33 @@
+"""Measured: how the work beside the model's grows with ten times the experts, or the conversation."""
+
+import tempfile
+import time
+import timeit
+from functools import partial
+
+import numpy as np
+
+from llamahybrid import Llama, _synthetic
+from llamahybrid._drafting.drafter import Ngram
+from llamahybrid._drafting.source import Source
+from llamahybrid._routing import Routing, replay
+
+rng = np.random.default_rng(0)
+for n_expert in (256, 2560):
+    ids = (n_expert * rng.random((40, 1000, 8)) ** 4).astype(np.int32)
+    start = time.perf_counter()
+    replay(
+        Routing(ids, n_expert), resident=0.17, uploads_per_token=8, start=rng.random((40, n_expert))
+    )
+    print(
+        f"the cache's policy, 40 layers of {n_expert} experts: {(time.perf_counter() - start) * 1e3:.0f} microseconds a token"
+    )
+
+with tempfile.TemporaryDirectory() as folder:
+    _synthetic.write_model(path := f"{folder}/tiny.gguf", _synthetic.Shape("qwen3moe", n_layer=1))
+    llm = Llama(path, n_ctx=32768, verbose=False)
+    lookup = Ngram(Source("ngram", llm._facts), llm._sequence)
+    for length in (3000, 30000):
+        llm.input_ids, llm.n_tokens = rng.integers(256, size=length, dtype=np.intc), length
+        seconds = min(timeit.repeat(partial(lookup.propose, 7, 3), number=100))
+        print(f"the n-gram search, {length:,} tokens: {seconds * 1e4:.0f} microseconds a token")

@@ -1,0 +1,81 @@
+"""Runs the same calls through the stock package and ours, in one process: FIRST_IMPORT MODEL..."""
+
+import importlib
+import inspect
+import itertools
+import sys
+
+import numpy as np
+
+first, *models = sys.argv[1:]
+importlib.import_module(first).Llama  # noqa: B018  (loads its libraries)
+stock, ours = map(importlib.import_module, ("llama_cpp", "llamahybrid"))
+assert stock.__version__ == "0.3.38" and "llamahybrid" not in stock.Llama.__module__
+assert not {name for name in dir(stock) if not name.startswith("_")} - {*ours.__all__}
+for name, method in inspect.getmembers(stock.Llama, inspect.isroutine):
+    if name in ("__init__", "__call__") or not name.startswith("_"):
+        theirs, mine = (
+            inspect.signature(each).parameters for each in (method, getattr(ours.Llama, name))
+        )
+        assert all(
+            (mine[key].kind, mine[key].default) == (each.kind, each.default)
+            for key, each in theirs.items()
+        ), name
+
+PROMPT = "The three primary colours are"
+MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Name a fruit."},
+]
+GREEDY = {"temperature": 0, "max_tokens": 12}
+LETTERS = "root ::= [a-z ]+"  # random models would otherwise stop within a character
+
+
+def shape(value):
+    if isinstance(value, dict):
+        return {
+            key: "ranked" if key == "top_logprobs" else shape(each) for key, each in value.items()
+        }
+    if isinstance(value, list):
+        return sorted({repr(shape(each)) for each in value})
+    return "float" if isinstance(value, np.floating) else type(value).__name__
+
+
+def results(package, path):
+    """What must be equal."""
+    llm = package.Llama(
+        path, n_ctx=256, n_threads=2, n_threads_batch=2, logits_all=True, verbose=False
+    )
+    options = GREEDY | {"grammar": package.LlamaGrammar.from_string(LETTERS, verbose=False)}
+    yield list(itertools.islice(llm.generate(llm.tokenize(PROMPT.encode()), temp=0), 24))
+    for more in ({}, {"logprobs": 2}, {"echo": True}, {"stop": ["e"]}, {"repeat_penalty": 1.5}):
+        llm.reset()
+        reply = llm(PROMPT, **options | more)
+        yield (
+            shape(reply),
+            reply["choices"][0]["text"],
+            reply["choices"][0]["finish_reason"],
+            reply["usage"],
+        )
+    llm.reset()
+    chunks = list(llm(PROMPT, stream=True, **options))
+    yield shape(chunks), "".join(chunk["choices"][0]["text"] for chunk in chunks)
+    llm.reset()
+    reply = llm.create_chat_completion(MESSAGES, **options)
+    yield shape(reply), reply["choices"], reply["usage"]
+    llm.reset()
+    yield shape(list(llm.create_chat_completion(MESSAGES, stream=True, **options)))
+    llm.close()
+    llm = package.Llama(path, n_ctx=256, embedding=True, pooling_type=1, verbose=False)
+    reply = llm.create_embedding(["one", "two words"])
+    yield shape(reply), reply["usage"]
+    yield np.array([each["embedding"] for each in reply["data"]])
+    llm.close()
+
+
+for path in models:
+    for expected, found in zip(results(stock, path), results(ours, path), strict=True):
+        if isinstance(found, np.ndarray):
+            assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
+        else:
+            assert found == expected, f"{path}\nstock: {expected}\nours:  {found}"
