@@ -20,7 +20,8 @@ for n_expert in (256, 2560):
         Routing(ids, n_expert), resident=0.17, uploads_per_token=8, start=rng.random((40, n_expert))
     )
     print(
-        f"the cache's policy, 40 layers of {n_expert} experts: {(time.perf_counter() - start) * 1e3:.0f} microseconds a token"
+        f"the cache's policy, 40 layers of {n_expert} experts: "
+        f"{(time.perf_counter() - start) * 1e3:.0f} microseconds a token"
     )
 
 with tempfile.TemporaryDirectory() as folder:

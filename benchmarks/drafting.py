@@ -36,8 +36,11 @@ def show(name: str, questions: list[str], n_tokens: int, draft: Any, n_rounds: i
 
 
 edits = [
-    f"Rename `{name}` to `renamed`, and reply with the whole function.\n```python\n{inspect.getsource(function)}```"
-    for function, name in [(textwrap.indent, "prefix"), (inspect.cleandoc, "margin")]
+    f"Rename `{name}` to `renamed`, and reply with the whole function.\n```python\n{code}```"
+    for code, name in [
+        (inspect.getsource(textwrap.indent), "prefix"),
+        (inspect.getsource(inspect.cleandoc), "margin"),
+    ]
 ]
 show("n-gram, editing code", edits, 160, "ngram", 2)
 show("a useless drafter", built_in.HELD_OUT[:4], 128, useless, 3)

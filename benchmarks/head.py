@@ -10,9 +10,8 @@ from llamahybrid import DraftConfig, Llama
 from llamahybrid._drafting.neural import Neural
 
 llm = Llama(shared.granite(), n_ctx=512, draft=sys.argv[1], verbose=False)
-assert (
-    isinstance(drafter := llm._drafters._own, Neural) and llm.plan.features["clustered head"].active
-)
+drafter = llm._drafters._own
+assert isinstance(drafter, Neural) and llm.plan.features["clustered head"].active
 network = drafter.network
 heads = {"full": DraftConfig(mtp_cluster_vocab_threshold=None), "clustered": DraftConfig()}
 seconds: dict[str, list[float]] = {name: [] for name in [*heads, "none"]}
@@ -32,6 +31,5 @@ for _ in range(4):
             seconds[name].append(time.perf_counter() - start)
 step = {name: median(times) * 1e3 for name, times in seconds.items()}
 print("ms a draft step, by head:", ", ".join(f"{name} {ms:.2f}" for name, ms in step.items()))
-print(
-    f"the clustered head is {(step['full'] - step['none']) / (step['clustered'] - step['none']):.1f}x as fast as the full one"
-)
+ratio = (step["full"] - step["none"]) / (step["clustered"] - step["none"])
+print(f"the clustered head is {ratio:.1f}x as fast as the full one")

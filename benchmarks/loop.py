@@ -75,7 +75,8 @@ print(
 with tempfile.TemporaryDirectory() as folder:
     _synthetic.write_model(tiny := f"{folder}/tiny.gguf", _synthetic.Shape("qwen3moe", n_layer=1))
     llm = Llama(tiny, n_ctx=8448, n_threads=1, verbose=False)
-    decode, in_model = llm._sequence._run, []
+    decode = llm._sequence._run
+    in_model: list[float] = []
 
     def timed_decode(*arguments: Any) -> None:
         start = time.perf_counter()

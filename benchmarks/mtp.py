@@ -17,7 +17,8 @@ os.environ["LLAMAHYBRID_EMULATE"] = "rtx5060ti-pcie3"
 def speeds(settings: Settings, seed: int) -> list[float]:
     """By draft length. The block really runs, and is always right until a token is spoiled."""
     with Llama(shared.qwen(), n_ctx=1024, draft="mtp", verbose=False, **settings) as llm:
-        assert (drafter := llm._drafters._own)
+        drafter = llm._drafters._own
+        assert drafter
         propose, found = drafter.propose, []
 
         def spoiled(token: int, length: int) -> list[int]:

@@ -26,6 +26,7 @@ PACKAGES = WORK / "packages"
 BUILD_NEEDS = ["scikit-build-core", "patch-ng"]
 # What a chat or a benchmark imports; the hub's client and its many needs are left out.
 RUN_NEEDS = [
+    "blake3",
     "cffi",
     "numpy",
     "platformdirs",

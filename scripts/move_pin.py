@@ -79,9 +79,8 @@ def reapply() -> list[str]:
         present = [name for name in upstream.files_of(patch) if (upstream.TREE / name).exists()]
         upstream.keep_pristine(present)
         result = subprocess.run(command, capture_output=True, text=True)
-        print(
-            f"{patch.name}: {'BROKE' if result.returncode else 'applied with fuzz' if 'fuzz' in result.stdout else 'applied'}"
-        )
+        applied = "applied with fuzz" if "fuzz" in result.stdout else "applied"
+        print(f"{patch.name}: {'BROKE' if result.returncode else applied}")
         faults += [
             f"{name} is gone: mend {patch.name}"
             for name in upstream.files_of(patch)

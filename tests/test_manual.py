@@ -1,0 +1,79 @@
+"""The manual's examples run, on a small model and the emulated device, and its links lead somewhere."""
+
+import functools
+import itertools
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+from support import ROOT, fixtures
+from support.processes import LLAMAHYBRID, http_server, run_python
+
+from llamahybrid import _cli, _costs
+from llamahybrid._planning.machine import Machine
+from llamahybrid._training import work
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"))
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).splitlines()
+    return [
+        shlex.split(line, comments=True)
+        for line in lines
+        if re.match(r"(\w+=\S+ )?llamahybrid ", line)
+    ]
+
+
+@pytest.fixture
+def users_folder(tiny, emulate, tmp_path, monkeypatch):
+    emulate()
+    monkeypatch.chdir(tmp_path)
+    for name in ("model.gguf", "Qwen3.6-35B-A3B-UD-Q4_K_M.gguf"):
+        shutil.copy(tiny("mtp"), name)
+    (tmp_path / "app.py").write_text("print(1 + 2)\n" * 20)
+    (tmp_path / "notes.md").write_text("Buy bread and milk.\n" * 20)
+    (tmp_path / "hot.strata").write_bytes(fixtures.strata(4, 16, [(0, 1)]))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+)
+def test_the_python_runs(page, users_folder):
+    result = run_python("\n".join(blocks(page, "python")), errors="replace")
+    assert result.returncode == 0, result.stderr[-2000:]
+
+
+@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+def test_the_commands_run(page, users_folder, monkeypatch):
+    monkeypatch.setattr(
+        Machine, "probe", lambda _: _costs.Rates(29, 26, 18, 80, 7, 7, 448, 30, 1, 40)
+    )
+    for words in commands(page):
+        if "=" in words[0]:
+            monkeypatch.setenv(*words.pop(0).split("=", 1))
+        if words[1] == "serve":
+            with http_server([*LLAMAHYBRID, *words[1:]], stderr=subprocess.DEVNULL):
+                continue
+        minutes = float(words[words.index("--minutes") + 1]) if "--minutes" in words else 1
+        monkeypatch.setattr(
+            work, "clock", functools.partial(next, itertools.count(0, minutes * 2))
+        )  # 30 steps
+        _cli.main(words[1:])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")
+    ):
+        assert (target := page.parent / path if path else page).exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
