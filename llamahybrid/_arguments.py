@@ -10,6 +10,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from llamahybrid._placement import check_number
@@ -130,6 +131,8 @@ def file_name(name: str, path: object) -> str:
         raise TypeError(f"{name} must be a path, not {path!r}")
     if not (text := os.fsdecode(path)) or re.search("[\0\ud800-\udfff]", text):
         raise ValueError(f"{name} is empty, or has characters that llama.cpp cannot take: {path!r}")
+    if name != "model_path" and not Path(text).is_file():  # read_facts says more of a model
+        raise ValueError(f"{name} does not exist: {text}")
     return text
 
 

@@ -9,7 +9,6 @@ import random
 import sys
 import warnings
 from collections.abc import Generator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from llamahybrid import (
@@ -20,7 +19,6 @@ from llamahybrid import (
     _handlers,
     _hub,
     _native,
-    _plan,
     _states,
 )
 from llamahybrid._arguments import Options, like
@@ -40,6 +38,7 @@ from llamahybrid._native.model import Model
 from llamahybrid._placement import Placement
 from llamahybrid._planning.dry_run import Subject
 from llamahybrid._planning.machine import Machine
+from llamahybrid._planning.plan import Plan, settle, users_own
 from llamahybrid._planning.planner import Planner
 from llamahybrid._reply import meets
 from llamahybrid._sampling import Sampler
@@ -72,13 +71,11 @@ class Llama(Stock):  # type: ignore[misc]
     def __init__(self, model_path: StrPath, **given: Any) -> None:
         self._turns = Turns()
         self._given = given
-        given = _plan.users_own(given)
+        given = users_own(given)
         _arguments.check_constructor(given, SIGNATURE.parameters.keys())
         model_path = _arguments.file_name("model_path", model_path)
         if given.get("lora_path"):
             given["lora_path"] = _arguments.file_name("lora_path", given["lora_path"])
-            if not Path(given["lora_path"]).is_file():
-                raise ValueError(f"lora_path does not exist: {given['lora_path']}")
         Placement.of(given)
         self._facts = read_facts(model_path)  # names a file's fault better than llama.cpp does
         self._draft_config, self._draft_source = drafters.requested(given, self._facts)
@@ -119,9 +116,9 @@ class Llama(Stock):  # type: ignore[misc]
 
     __init__.__signature__ = SIGNATURE  # type: ignore[attr-defined]
 
-    def _make_plan(self, path: str, given: Options) -> tuple[Options, _plan.Plan]:
+    def _make_plan(self, path: str, given: Options) -> tuple[Options, Plan]:
         if given.get("vocab_only"):
-            return given, _plan.Plan("none", "only the vocabulary is loaded")
+            return given, Plan("none", "only the vocabulary is loaded")
         _native.set_verbose(False)
         others = given.get("lora_path"), getattr(given.get("chat_handler"), "clip_model_path", None)
         subject = Subject(
@@ -136,12 +133,10 @@ class Llama(Stock):  # type: ignore[misc]
         planner = Planner(
             subject, given, Machine.here(given.get("rpc_servers"), given.get("n_threads"))
         )
-        settings, plan = _plan.settle(planner, planner.choose())
-        if "draft" in settings:  # the planner has found no room for it
-            self._draft_config, self._draft_source = (
-                dataclasses.replace(self._draft_config, source=None),
-                None,
-            )
+        settings, plan = settle(planner, planner.choose())
+        if self._draft_source and not plan.drafter:  # there is no room for it
+            self._draft_config = dataclasses.replace(self._draft_config, source=None)
+            self._draft_source = None
         return settings, plan
 
     def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:

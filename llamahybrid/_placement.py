@@ -67,7 +67,7 @@ class Placement:
             self.moe_cache_hybrid,
             self.moe_cache_cpu_share,
         ) != (None, None)
-        if other_mode and (self.moe_cache_profile or self.moe_cache_upload_mib is not None):
+        if other_mode and self.tunes_hybrid:
             raise ValueError("moe_cache_profile and moe_cache_upload_mib need the hybrid cache")
 
     @classmethod
@@ -92,6 +92,10 @@ class Placement:
     @property
     def profile_path(self) -> Path | None:
         return Path(self.moe_cache_profile).expanduser() if self.moe_cache_profile else None
+
+    @property
+    def tunes_hybrid(self) -> bool:
+        return bool(self.moe_cache_profile) or self.moe_cache_upload_mib is not None
 
     @property
     def wants_cache(self) -> bool:

@@ -228,7 +228,11 @@ def write_model(
         writer, _ = start_model(temporary, shape, add_vocabulary)
         for name, dimensions, kind in _typed_tensors(shape):
             n_rows = math.prod(dimensions[:-1])
-            if kind and n_rows > DISTINCT_ROWS and name not in ("token_embd.weight", "output.weight"):
+            if (
+                kind
+                and n_rows > DISTINCT_ROWS
+                and name not in ("token_embd.weight", "output.weight")
+            ):
                 rows = quantise(values(name, (DISTINCT_ROWS, dimensions[-1]), rng), kind)
                 writer.write_tensor_data(rows[rng.integers(DISTINCT_ROWS, size=n_rows)])
             else:

@@ -18,7 +18,7 @@ LAYERS = [
     ["_checkpoints", "_experts", "_routing", "_sampling", "_sequence", "_states", "_synthetic"],
     ["_drafting"],
     ["_planning"],
-    ["_generation", "_plan"],
+    ["_generation"],
     ["_chat", "_chat_request", "_completion", "_handlers", "_reply", "_templates"],
     ["_llama"],
     ["_bench", "_profiling", "_training"],

@@ -3,7 +3,10 @@
 import concurrent.futures
 import io
 import json
+import os
 import re
+import select
+import signal
 import subprocess
 
 import openai
@@ -219,3 +222,31 @@ def test_the_openai_client_streams_and_calls_a_tool_with_no_flags(granite):
     assert len(pieces) > 3 and "Paris" in "".join(pieces)
     assert choice.message.tool_calls, choice
     assert json.loads(choice.message.tool_calls[0].function.arguments) == {"city": "Rome"}
+
+
+def test_ctrl_c_stops_a_reply_and_not_the_chat(smollm2):
+    pty = pytest.importorskip("pty")
+    ours, theirs = pty.openpty()
+
+    def wait_for(text):
+        seen = b""
+        while text not in seen:
+            assert select.select([ours], [], [], 60)[0], seen
+            seen += os.read(ours, 4096)
+
+    command = [*LLAMAHYBRID, "chat", "-m", smollm2, "--temp", "0"]
+    streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
+    with subprocess.Popen(command, env=os.environ | {"TERM": "xterm"}, **streams) as chat:
+        try:
+            wait_for(b"> ")
+            os.write(ours, b"Write a long story about a fox.\n")
+            wait_for(b"tokens/s")
+            chat.send_signal(signal.SIGINT)
+            wait_for(b"(stopped)")
+            os.write(ours, b"/plan\n/exit\n")
+            wait_for(b"n_ctx")
+            assert chat.wait(60) == 0
+        finally:
+            chat.kill()
+            os.close(ours)
+            os.close(theirs)

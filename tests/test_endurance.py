@@ -31,9 +31,8 @@ def held():
 
 def assert_flat(before, after):
     print(f"resident MiB: {before[0]:.1f}, then {after[0]:.1f}")
-    assert (
-        after[0] - before[0] < 8 and after[1] <= before[1] + 1 and after[2] == before[2]
-    )  # a save has a thread
+    # A save has a thread.
+    assert after[0] - before[0] < 8 and after[1] <= before[1] + 1 and after[2] == before[2]
 
 
 @pytest.mark.parametrize("n_tokens", [1250, pytest.param(50_000, marks=pytest.mark.extended)])

@@ -62,9 +62,8 @@ def test_the_commands_run(page, users_folder, monkeypatch):
             with http_server([*LLAMAHYBRID, *words[1:]], stderr=subprocess.DEVNULL):
                 continue
         minutes = float(words[words.index("--minutes") + 1]) if "--minutes" in words else 1
-        monkeypatch.setattr(
-            work, "clock", functools.partial(next, itertools.count(0, minutes * 2))
-        )  # 30 steps
+        # 30 steps.
+        monkeypatch.setattr(work, "clock", functools.partial(next, itertools.count(0, minutes * 2)))
         _cli.main(words[1:])
 
 

@@ -16,9 +16,10 @@ from llamahybrid._native import devices, rates
 from llamahybrid._planning.machine import Machine
 
 RATES = _costs.Rates(29, 26, 18, 80, 7, 7, 448, 30, 1, 40)
+# 24 MiB a layer.
 ROOMY = _synthetic.Shape(
     "qwen35moe", n_layer=8, width=256, n_expert=32, expert_width=256, mtp_blocks=1
-)  # 24 MiB a layer
+)
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +82,7 @@ def test_each_of_several_gpus_is_kept_within_its_memory(emulate, plan_of):
         ),
         ({"n_gpu_layers": 0}, "cpu"),
         ({"n_cpu_moe": 8}, "layer-split"),
+        ({"n_cpu_moe": 8, "moe_cache_upload_mib": 2}, "hybrid"),
         ({"moe_cache_mib": 0}, "layer-split"),
         ({"moe_cache_mib": 20}, "hybrid"),
         ({"moe_cache_mib": 20, "moe_cache_hybrid": False}, "upload-cache"),
@@ -215,7 +217,6 @@ def test_planning_for_a_described_machine_reads_no_weights(tmp_path):
     ]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         report = json.load(process.stdout)
-        assert (
-            os.wait4(process.pid, 0)[2].ru_maxrss < 1.5 * 2**20
-        )  # KiB; the probe's experts are most of it
+        # In KiB; the probe's experts are most of it.
+        assert os.wait4(process.pid, 0)[2].ru_maxrss < 1.5 * 2**20
     assert report["placement"] == "hybrid" and 2500 < report["settings"]["moe_cache_mib"] < 4500

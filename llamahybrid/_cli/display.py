@@ -49,9 +49,8 @@ class _Screen:
             Text(text.strip(), "dim") if self._reasoning else Markdown(text, code_theme="ansi_dark")
         )
         lines = self._console.render_lines(block, pad=False)
-        return (
-            lines[1:] if lines and not lines[0] else lines
-        )  # some blocks bring a blank line of their own
+        # Some blocks bring a blank line of their own.
+        return lines[1:] if lines and not lines[0] else lines
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield _Lines(self._lines(self._open)[-max(1, console.height - 3) :])

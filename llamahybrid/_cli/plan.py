@@ -12,7 +12,7 @@ from typing import Any
 
 from rich.console import Console
 
-from llamahybrid import _costs, _hardware, _plan
+from llamahybrid import _costs, _hardware
 from llamahybrid._bench import tuning
 from llamahybrid._cli import flags, serve, server_flags
 from llamahybrid._drafting import drafters
@@ -20,6 +20,7 @@ from llamahybrid._gguf import read_facts
 from llamahybrid._native import devices
 from llamahybrid._planning.dry_run import Subject
 from llamahybrid._planning.machine import Machine
+from llamahybrid._planning.plan import settle, users_own
 from llamahybrid._planning.planner import Planner
 
 DESCRIBED_FROM = "rtx5060ti-pcie3"
@@ -69,7 +70,7 @@ def _machine(args: argparse.Namespace) -> Machine:
 
 def main(arguments: Sequence[str]) -> None:
     args = _parser().parse_args(arguments)
-    given = _plan.users_own(flags.model_arguments(args) | flags.placement_arguments(args))
+    given = users_own(flags.model_arguments(args) | flags.placement_arguments(args))
     facts = read_facts(path := given.pop("model_path"))
     config, source = drafters.requested({"draft": flags.draft_config(args)}, facts)
     planner = Planner(Subject(path, facts, config, source), given, _machine(args))
@@ -78,15 +79,14 @@ def main(arguments: Sequence[str]) -> None:
         with Console(stderr=True).status("") as status:
             tuned = tuning.tune(planner, status.update)
         choice = planner.choose()
-    settings, plan = _plan.settle(planner, choice)
+    _, plan = settle(planner, choice)
     if args.cpu_threads and not args.threads:
         plan.settings.update(n_threads=args.cpu_threads, n_threads_batch=args.cpu_threads)
     if args.tune and not tuned:
         plan = dataclasses.replace(
             plan, notes=(*plan.notes, "this placement has no rivals to tune against")
         )
-    source = source if settings.get("draft", True) else None
-    plan = dataclasses.replace(plan, drafter=str(source) if source else None)
+    source = source if plan.drafter else None
 
     rivals = [
         option

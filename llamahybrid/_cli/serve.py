@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import subprocess
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llamahybrid import _hub, _plan
+from llamahybrid import _hub
 from llamahybrid._cli import server_flags
 from llamahybrid._draft_config import AUTO, DraftConfig
 from llamahybrid._drafting import drafters
@@ -19,6 +18,7 @@ from llamahybrid._gguf import read_facts
 from llamahybrid._native import LIBRARY_FOLDER, devices
 from llamahybrid._planning.dry_run import Subject
 from llamahybrid._planning.machine import Machine
+from llamahybrid._planning.plan import settle, users_own
 from llamahybrid._planning.planner import Planner
 from llamahybrid._templates import with_tool_calls
 
@@ -67,10 +67,11 @@ def _planned(path: str, given: dict[str, Any], others: dict[str, str | None]) ->
     except ValueError:
         if not (others["drafter"] and chosen and Path(others["drafter"]).is_file()):
             raise
+        # The server knows more kinds, and checks them itself.
         config, source = (
             DraftConfig(None),
             None,
-        )  # the server knows more kinds, and checks them itself
+        )
 
     def as_the_server_does(params: Any) -> None:
         params.n_seq_max, params.kv_unified = n_slots, not asked_slots
@@ -86,12 +87,12 @@ def _planned(path: str, given: dict[str, Any], others: dict[str, str | None]) ->
         and not given.keys() & {"moe_cache_cpu_share", "moe_cache_profile", "moe_cache_upload_mib"}
         else {}
     )
-    own = _plan.users_own({"swa_full": False} | mode | given)
+    own = users_own({"swa_full": False} | mode | given)
     planner = Planner(subject, own, Machine.here(own.get("rpc_servers"), own.get("n_threads")))
-    settings, plan = _plan.settle(planner, planner.choose())
-    source = source if settings.get("draft", True) else None
+    settings, plan = settle(planner, planner.choose())
+    source = source if plan.drafter else None
     print(
-        dataclasses.replace(plan, drafter=str(source) if source else None),
+        plan,
         file=sys.stderr,
         flush=True,
     )

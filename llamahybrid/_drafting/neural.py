@@ -163,9 +163,8 @@ class Eagle3(Attending):
     offset = -1
 
     def project(self, rows: Floats) -> Floats:
-        position = (
-            llama.llama_memory_seq_pos_max(self.network.context.memory, 0) + 1
-        )  # any that is free
+        # Any free position will do.
+        position = llama.llama_memory_seq_pos_max(self.network.context.memory, 0) + 1
         self.network.run(position, None, rows, outputs=True, encode=True)
         return self.network.states(len(rows))
 

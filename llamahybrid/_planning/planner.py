@@ -82,10 +82,15 @@ class Planner:
             )
         if asked.cache_bytes:
             return self._frugal_enough({"n_cpu_moe": facts.n_layer} | self._usual, "as given")
-        if asked.n_cpu_moe is not None and not asked.wants_cache:
+        named_split = asked.n_cpu_moe is not None
+        if named_split and not (asked.wants_cache or asked.tunes_hybrid):
             return self._frugal_enough(self._usual, "as given")
         could_fit = sum(facts.expert_bytes) < sum(gpu.free_bytes for gpu in self.machine.gpus)
-        if not asked.wants_cache and could_fit and self._fitting.is_comfortable(self._usual):
+        if (
+            not (asked.wants_cache or named_split)
+            and could_fit
+            and self._fitting.is_comfortable(self._usual)
+        ):
             return self._choice(self._usual, "it fits")
         if not any(facts.expert_bytes):
             return self._frugal_enough(self._usual, "it fits, with less to spare")
@@ -94,9 +99,12 @@ class Planner:
                 raise ValueError(
                     "there is no room for an expert cache: the rest of the model leaves none on the GPU"
                 )
-            return self._frugal_enough(self._base, "there is no room for any experts")
+            return self._without_experts()
         choice = self._tuned(options) or self.fitted(options[0], "the fastest by prediction")
         return dataclasses.replace(choice, is_from_options=True)
+
+    def _without_experts(self) -> Choice:
+        return self._frugal_enough(self._base | self.given, "there is no room for any experts")
 
     def _frugal_enough(self, settings: Settings, reason: str) -> Choice:
         """The placement is settled, so only the other sizes can give way."""
@@ -161,10 +169,9 @@ class Planner:
         shares_memory = any(gpu.integrated for gpu in self.machine.gpus)
         if asked.moe_cache_mib == 0 or shares_memory or not self._all_layers_on_gpu:
             return [SPLIT]
-        keeps_to_hybrid = asked.moe_cache_profile or asked.moe_cache_upload_mib is not None
         return [
             SPLIT,
-            *[UPLOAD_CACHE] * (not keeps_to_hybrid),
+            *[UPLOAD_CACHE] * (not asked.tunes_hybrid),
             *[HYBRID] * (asked.moe_cache_hybrid is None),
         ]
 
@@ -200,9 +207,10 @@ class Planner:
         ) < 0:
             room, step = room + spare * step - MIB, step * 2
             if not (smaller := self._best(layout.kind, room)) or (smaller == layout and room < 0):
-                return self._frugal_enough(
-                    settings if self._asked.wants_cache else self._base,
-                    "there is no room for any experts",
+                return (
+                    self._frugal_enough(settings, reason)
+                    if self._asked.wants_cache
+                    else self._without_experts()
                 )
             layout = smaller
         return self._frugal_enough(settings, reason)

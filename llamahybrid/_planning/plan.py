@@ -84,9 +84,10 @@ def settle(planner: Planner, choice: Choice) -> tuple[Settings, Plan]:
         settings["moe_cache_profile"] = profile is not False and os.fspath(
             _profile_store.path_of(profile, planner.facts)
         )
-    elif (settings.pop("moe_cache_upload_mib", None) is not None) | bool(profile):
+    elif settings.pop("moe_cache_upload_mib", None) is not None or profile:
         notes.append("there is no hybrid cache, so its profile and its upload budget are not used")
-    if planner.subject.drafter and not settings.get("draft", True):
+    drafter = planner.subject.drafter if settings.pop("draft", True) else None
+    if planner.subject.drafter and not drafter:
         notes.append("the GPU has no room for the MTP drafter")
     if choice.needs.host.total > machine.ram.total:
         notes.append("the weights in RAM do not fit it, and will be read from disk again and again")
@@ -100,7 +101,14 @@ def settle(planner: Planner, choice: Choice) -> tuple[Settings, Plan]:
     }
     memory["host"] = _in_mib(choice.needs.host, 0, machine.ram.available)
     shown = {name: settings[name] for name in SHOWN if name in settings}
-    return settings, Plan(choice.layout.kind, choice.reason, shown, memory, tuple(notes))
+    return settings, Plan(
+        choice.layout.kind,
+        choice.reason,
+        shown,
+        memory,
+        tuple(notes),
+        str(drafter) if drafter else None,
+    )
 
 
 def _in_mib(used: Memory, cache_share: float, free: int) -> dict[str, int]:
