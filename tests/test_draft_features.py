@@ -108,6 +108,18 @@ def test_the_clustered_head_searches_only_the_best_clusters(on_gpu, tiny, load, 
     )
 
 
+def test_the_size_of_a_drafters_states_does_not_sway_the_clusters(tiny, load, tmp_path):
+    path = drafters.eagle3(
+        tmp_path / "loud.gguf", given={"output_norm.weight": np.full(64, 1e5, np.float32)}
+    )
+    clusters = drafters.clusters(tmp_path / "clusters.gguf", tiny("qwen3moe"), favoured=3)
+    llm = load(
+        "qwen3moe",
+        draft=fixed(path, cluster_path=clusters, mtp_cluster_vocab_threshold=1, mtp_cluster_topk=1),
+    )
+    assert {token // 32 for draft in drafts_of(llm, PROMPT) for token in draft} == {3}
+
+
 def test_an_assistants_own_centroids_are_used(load, tmp_path):
     centroids = np.zeros((10, 32), np.float32)
     centroids[[2, 7], 0] = 1, -1

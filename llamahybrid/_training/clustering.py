@@ -73,7 +73,7 @@ def _states(work: Work) -> list[list[npt.NDArray[Any]]]:
         sample = work.read(number)
         taught = slice(sample.first_taught, None)
         arrays = (
-            sample.final_states[taught].astype(np.float32),
+            _unit_rms(sample.final_states[taught].astype(np.float32)),
             sample.top_tokens[taught],
             sample.top_logits[taught],
         )
@@ -83,6 +83,10 @@ def _states(work: Work) -> list[list[npt.NDArray[Any]]]:
     if not parts[1]:
         raise ValueError("the model has written too little in that time: give it more --minutes")
     return [list(map(np.concatenate, zip(*part, strict=True))) for part in parts]
+
+
+def _unit_rms(states: Floats) -> Floats:
+    return np.asarray(states / np.sqrt(np.square(states).mean(1, keepdims=True) + 1e-12))
 
 
 def _axes(states: Floats) -> tuple[Floats, Floats]:

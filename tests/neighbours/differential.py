@@ -34,7 +34,8 @@ LETTERS = "root ::= [a-z ]+"  # random models would otherwise stop within a char
 def shape(value):
     if isinstance(value, dict):
         return {
-            key: "ranked" if key == "top_logprobs" else shape(each) for key, each in sorted(value.items())
+            key: "ranked" if key == "top_logprobs" else shape(each)
+            for key, each in sorted(value.items())
         }
     if isinstance(value, list):
         return sorted({repr(shape(each)) for each in value})

@@ -32,6 +32,8 @@ def write(path, architecture, keys, shapes, *, n_vocab=N_VOCAB, given=()):
         add_byte_vocabulary(writer, n_vocab)
         writer.add_mask_token_id(257)
         for name, shape in shapes.items():
+            if f"{name}.weight" in given:
+                continue
             steady = name.startswith("rope") or name.endswith("scale")
             writer.add_tensor(
                 f"{name}.weight",
@@ -75,10 +77,7 @@ def dflash(path):
         "enc.output_norm": (WIDTH,),
     }
     # Sharp attention, or every mask would give the same token.
-    sharp = {
-        f"blk.{layer}.attn_q_norm": np.full(shapes.pop(f"blk.{layer}.attn_q_norm"), 8, np.float32)
-        for layer in range(2)
-    }
+    sharp = {f"blk.{layer}.attn_q_norm": np.full(HEAD, 8, np.float32) for layer in range(2)}
     keys = {"block_count": 2, "target_layers": [1, 3], "block_size": 4}
     return write(
         path,

@@ -83,7 +83,8 @@ void lh_head::replace_logits(llm_graph_context & graph) {
 }
 
 ggml_tensor * lh_head::best_in_clusters(ggml_context * ctx, ggml_tensor * state) const {
-    ggml_tensor * scores = ggml_add(ctx, ggml_mul_mat(ctx, centroids_, state), biases_);
+    // The biases are fitted to the model's states, and a drafter's may have any size.
+    ggml_tensor * scores = ggml_add(ctx, ggml_mul_mat(ctx, centroids_, ggml_rms_norm(ctx, state, 1e-12f)), biases_);
     ggml_tensor * members = ggml_get_rows(ctx, members_, ggml_top_k(ctx, scores, n_searched_));
     const int64_t count = ggml_nelements(members);
     ggml_tensor * logits = ggml_mul_mat(ctx, gather(ctx, weights_, ggml_reshape_1d(ctx, members, count)), state);
