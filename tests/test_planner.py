@@ -3,12 +3,11 @@
 import json
 import os
 import re
-import subprocess
 import sys
 
 import pytest
 from support import fixtures
-from support.processes import run_command
+from support.processes import LLAMAHYBRID, run_command, run_python
 
 from llamahybrid import Llama, _costs, _hardware, _synthetic
 from llamahybrid._gguf import read_facts
@@ -196,27 +195,20 @@ def test_the_printed_call_loads_the_plan(model, emulate):
         assert llm.plan.settings == tuned["settings"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it counts page faults")
+# A child's peak starts at its parent's size, so a small process stands between pytest and it.
+PEAK_OF_A_COMMAND = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's peak of memory")
 def test_planning_for_a_described_machine_reads_no_weights(tmp_path):
     path = fixtures.write_hollow_qwen(tmp_path / "qwen.gguf")
     assert path.stat().st_size > 21e9 and read_facts(path).n_layer == 40
-    command = [
-        sys.executable,
-        "-m",
-        "llamahybrid",
-        "plan",
-        "-m",
-        path,
-        "--vram-mib",
-        "8192",
-        "--link-gbps",
-        "7",
-        "--ram-mib",
-        "32000",
-        "--json",
-    ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        report = json.load(process.stdout)
-        # In KiB; the probe's experts are most of it.
-        assert os.wait4(process.pid, 0)[2].ru_maxrss < 1.5 * 2**20
+    flags = ["--vram-mib", "8192", "--link-gbps", "7", "--ram-mib", "32000", "--json"]
+    result = run_python(PEAK_OF_A_COMMAND, *LLAMAHYBRID, "plan", "-m", path, *flags)
+    report = json.loads(result.stdout)
+    assert int(result.stderr.split()[-1]) < 1.5 * 2**20  # KiB; the probe's experts are most of it
     assert report["placement"] == "hybrid" and 2500 < report["settings"]["moe_cache_mib"] < 4500
