@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Sequence
 
 
 def _split(text: str) -> list[str]:
@@ -42,6 +43,21 @@ IN_OTHER_LANGUAGES = _split("""
     Explique en français le sujet suivant : {}.; Écris une lettre en français à propos de : {}.;
     Explica en español este tema: {}.; Escribe en español un artículo breve sobre: {}.;
     请用中文介绍这个主题：{}。""")  # noqa: RUF001
+# With words from the model's vocabulary, no two texts share a subject. A few topics alone teach
+# the drafter those topics.
+ABOUT_TWO_WORDS = _split("""
+    Pick an everyday problem that the words "{}" and "{}" bring to mind, and help me solve it.;
+    Explain something in nature or science that the word "{}" or "{}" brings to mind.;
+    Tell me about an event in history that the word "{}" or "{}" brings to mind.;
+    Write a short story. Take your inspiration from the words "{}" and "{}".;
+    Ask a question that the words "{}" and "{}" bring to mind, and answer it in detail.;
+    Give step-by-step advice on something to do with "{}" or "{}".;
+    Write a message that someone might send at work, to do with "{}" and "{}".;
+    Describe a place or a custom that the word "{}" or "{}" brings to mind.;
+    Discuss an issue in society that is linked to "{}" or "{}".;
+    Explain two terms, {} and {}, with examples.;
+    Invent a small programming task to do with "{}" or "{}", and solve it.;
+    Make up a word problem with "{}" and "{}" in it, and work it out.""")
 PROGRAMS = _split("""
     reverses a linked list; checks whether a number is prime; reads a CSV file and sums a column;
     counts the words in a text; does a binary search; parses command-line arguments;
@@ -88,20 +104,22 @@ HELD_OUT = _split("""
     How does a bill become law in the United States?""")
 
 
-def question(rng: random.Random) -> str:
+def question(rng: random.Random, words: Sequence[str]) -> str:
+    if words and rng.random() < 0.55:
+        return rng.choice(ABOUT_TWO_WORDS).format(*rng.choices(words, k=2))
     kind = rng.random()
-    if kind < 0.25:
+    if kind < 0.3:
         return rng.choice(ABOUT_A_PROGRAM).format(rng.choice(LANGUAGES), rng.choice(PROGRAMS))
-    if kind < 0.31:
+    if kind < 0.36:
         return rng.choice(SUMS).format(*(rng.randint(2, 60) for _ in range(3)))
-    return rng.choice(IN_OTHER_LANGUAGES if kind < 0.41 else ABOUT_A_TOPIC).format(
+    return rng.choice(IN_OTHER_LANGUAGES if kind < 0.52 else ABOUT_A_TOPIC).format(
         *rng.sample(TOPICS, 2)
     )
 
 
-def conversation(rng: random.Random) -> list[dict[str, str]]:
+def conversation(rng: random.Random, words: Sequence[str]) -> list[dict[str, str]]:
     """Mostly with a short system prompt, as a template's own can be long and is always the same."""
     system = (
         [{"role": "system", "content": rng.choice(SYSTEM_PROMPTS)}] if rng.random() < 0.8 else []
     )
-    return [*system, {"role": "user", "content": question(rng)}]
+    return [*system, {"role": "user", "content": question(rng, words)}]

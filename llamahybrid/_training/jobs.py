@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +39,8 @@ class Job:
             self.output.resolve() == Path(each).resolve() for each in inputs
         ):
             raise ValueError(f"the output {self.output} is a folder, or one of the inputs")
-        asked = prompts.endless(self.texts, seed=len(list(folder.glob("*.npz"))))
+        seed = len(list(folder.glob("*.npz")))
+        own = prompts.sample(self.texts, seed)
         texts = [[str(path.resolve()), path.stat().st_size] for path in map(Path, self.texts)]
         seconds = 60 * self.minutes * WRITING_SHARE[kind]
         with Writer(layers=layers, **self.model) as writer:
@@ -51,6 +53,7 @@ class Job:
                     "with": [layers, *identity],
                 },
             )
+            asked = itertools.cycle(own) if own else prompts.invented(writer, seed)
             writer.write(work, asked, seconds)
         yield work, 60 * self.minutes - seconds
         work.remove()

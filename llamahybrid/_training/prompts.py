@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import random
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,15 +27,15 @@ ROLES = {
     "model": "assistant",
 }
 LONGEST_LINE = 1 << 24
+WHOLE_WORD = re.compile(rb" [a-z]{5,}")
 
 
-def endless(files: Sequence[StrPath], seed: int) -> Iterator[Prompt]:
+def invented(llm: Llama, seed: int) -> Iterator[Prompt]:
+    pieces = (llm.detokenize([token]) for token in range(llm.n_vocab()))
+    words = [piece.decode().strip() for piece in pieces if WHOLE_WORD.fullmatch(piece)]
     rng = random.Random(seed)
-    return (
-        itertools.cycle(sample(files, seed))
-        if files
-        else (built_in.conversation(rng) for _ in itertools.count())
-    )
+    while True:
+        yield built_in.conversation(rng, words)
 
 
 def held_out(files: Sequence[StrPath]) -> list[Prompt]:
