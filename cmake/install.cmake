@@ -18,6 +18,12 @@ foreach (library IN LISTS libraries GGML_AVAILABLE_BACKENDS)
     set_property(TARGET ${library} PROPERTY SOVERSION)
 endforeach()
 
+# CMake takes the toolkit's folder for a system one, but the loader may not know it.
+if (TARGET ggml-cuda)
+    find_package(CUDAToolkit REQUIRED)
+    set_property(TARGET ggml-cuda APPEND PROPERTY INSTALL_RPATH "${CUDAToolkit_LIBRARY_DIR}")
+endif()
+
 add_custom_target(llamahybrid-all ALL)
 add_dependencies(llamahybrid-all ${libraries} ${programs})
 
