@@ -22,12 +22,13 @@ def load():
 
 def start_saver(through_engine):
     warnings.simplefilter("error", RuntimeWarning)
-    ready, tell = os.pipe()
+    (ready, tell), parent = os.pipe(), os.getpid()
     if not (child := os.fork()):
         llm, profile = load() if through_engine else None, Profile.load(path)
         os.write(tell, b".")
-        while True:
+        while os.getppid() == parent:  # it must not outlive a test that fails
             llm("ab", max_tokens=8) if llm else profile.save(path)
+        os._exit(1)
     os.close(tell)
     assert os.read(ready, 1)
     os.close(ready)
