@@ -37,13 +37,17 @@ RowKernel best_kernel(ggml_type type) {
         return avx2_row_kernel(type);
     }
 #endif
+    return ggml_row_kernel(type);
+}
+
+} // namespace
+
+RowKernel ggml_row_kernel(ggml_type type) {
     if (!traits(type).vec_dot) {
         return {};
     }
     return { traits(traits(type).vec_dot_type).from_float, dot_with_ggml };
 }
-
-} // namespace
 
 const RowKernel & row_kernel(ggml_type type) {
     static const auto kernels = [] {

@@ -31,6 +31,9 @@ constexpr size_t packed_size(int64_t width) {
 // The fastest for this CPU. `dot` is null for a type that ggml cannot multiply.
 const RowKernel & row_kernel(ggml_type type);
 
+// ggml's own, on any CPU.
+RowKernel ggml_row_kernel(ggml_type type);
+
 // Null members for a type without a tuned kernel. Only to be run where AVX2, FMA and F16C exist.
 RowKernel avx2_row_kernel(ggml_type type);
 

@@ -1,5 +1,6 @@
 #include "head.hpp"
 
+#include "cpu/picked_rows.hpp"
 #include "llama-context.h"
 #include "llama-graph.h"
 #include "llamahybrid.h"
@@ -87,7 +88,9 @@ ggml_tensor * lh_head::best_in_clusters(ggml_context * ctx, ggml_tensor * state)
     ggml_tensor * scores = ggml_add(ctx, ggml_mul_mat(ctx, centroids_, ggml_rms_norm(ctx, state, 1e-12f)), biases_);
     ggml_tensor * members = ggml_get_rows(ctx, members_, ggml_top_k(ctx, scores, n_searched_));
     const int64_t count = ggml_nelements(members);
-    ggml_tensor * logits = ggml_mul_mat(ctx, gather(ctx, weights_, ggml_reshape_1d(ctx, members, count)), state);
+    ggml_tensor * ids = ggml_reshape_1d(ctx, members, count);
+    ggml_tensor * logits = ggml_backend_buffer_is_host(weights_->buffer) ? lh::mul_picked_rows(ctx, weights_, ids, state)
+                                                                         : ggml_mul_mat(ctx, gather(ctx, weights_, ids), state);
     return ggml_get_rows(ctx, ggml_reshape_2d(ctx, members, 1, count), ggml_argmax(ctx, logits));
 }
 
