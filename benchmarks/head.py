@@ -1,21 +1,32 @@
-"""Measured on Granite: a drafter's clustered head against its full one. Takes the drafter's path."""
+"""Measured on Granite: a drafter's clustered head against its full one, in time and in choices.
 
+Takes the drafter's path. The clusters are those that `draft train` or `draft cluster` left.
+"""
+
+import itertools
 import sys
 import time
 from statistics import median
 
+import numpy as np
 import shared
 
 from llamahybrid import DraftConfig, Llama
 from llamahybrid._drafting.neural import Neural
+from llamahybrid._training import clustering, prompts
+from llamahybrid._training.writer import Writer
 
 llm = Llama(shared.granite(), n_ctx=512, draft=sys.argv[1], verbose=False)
 drafter = llm._drafters._own
 assert isinstance(drafter, Neural) and llm.plan.features["clustered head"].active
 network = drafter.network
-heads = {"full": DraftConfig(mtp_cluster_vocab_threshold=None), "clustered": DraftConfig()}
+heads = {
+    "full": DraftConfig(mtp_cluster_vocab_threshold=None),
+    "clustered": DraftConfig(),
+    "one cluster": DraftConfig(mtp_cluster_topk=1),
+}
 seconds: dict[str, list[float]] = {name: [] for name in [*heads, "none"]}
-for _ in range(4):
+for _ in range(8):
     for name in seconds:
         network.use_clusters(heads.get(name, DraftConfig()))
         llm.reset()
@@ -33,3 +44,28 @@ step = {name: median(times) * 1e3 for name, times in seconds.items()}
 print("ms a draft step, by head:", ", ".join(f"{name} {ms:.2f}" for name, ms in step.items()))
 ratio = (step["full"] - step["none"]) / (step["clustered"] - step["none"])
 print(f"the clustered head is {ratio:.1f}x as fast as the full one")
+
+with Writer(shared.granite(), layers=[], verbose=False) as writer:
+    texts = [writer._begin(prompt) for prompt in prompts.held_out([])]
+    for slot, text in enumerate(texts):
+        writer._run_prompt(slot, text, None)
+    for _ in range(128):
+        writer._run([(slot, text, len(text.rows)) for slot, text in enumerate(texts)])
+        for text in texts:
+            text.tokens.append(int(text.rows[-1][2][0]))
+    rows = [
+        row
+        for text in texts
+        for row in itertools.takewhile(
+            lambda row: row[2][0] != writer.token_eos(), text.rows[text.first_taught - 1 :]
+        )
+    ]
+assert network._clusters
+states, tokens = (
+    np.array([row[1] for row in rows], np.float32),
+    np.array([row[2][0] for row in rows]),
+)
+kept = clustering.share_kept(network._clusters, states, tokens)
+print(
+    f"it keeps the top token of {kept:.1%} of {len(rows):,} states in replies to held-out prompts"
+)

@@ -4,13 +4,15 @@ Needs scripts/prepare-extended-tests, for the stock package.
 """
 
 import importlib
+import itertools
 import json
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 import shared
@@ -19,10 +21,11 @@ from llamahybrid import Llama, _synthetic
 from llamahybrid._hardware import usable_cores
 
 BUILD = Path(__file__).parents[1] / "build"
-N_TOKENS, N_ROUNDS = 64, 7
+PROMPT = "Once upon a time"
+N_TOKENS, N_ROUNDS = 24, 24  # short turns, as the speed of a shared machine drifts within seconds
 
 
-def token_times(llm: Any, n_tokens: int, **options: Any) -> list[float]:
+def speed(llm: Any) -> float:
     times: list[float] = []
 
     def note(*_: object) -> bool:
@@ -30,21 +33,28 @@ def token_times(llm: Any, n_tokens: int, **options: Any) -> list[float]:
         return False
 
     llm.reset()
-    for _ in llm(
-        "Once upon a time",
-        max_tokens=n_tokens,
-        seed=1,
-        stream=True,
-        stopping_criteria=note,
-        **options,
-    ):
-        pass
-    return times[:n_tokens]
-
-
-def speed(llm: Any) -> float:
-    times = token_times(llm, N_TOKENS + 1)
+    list(llm(PROMPT, max_tokens=N_TOKENS + 1, seed=1, stream=True, stopping_criteria=note))
+    del times[N_TOKENS + 1 :]
     return (len(times) - 1) / (times[-1] - times[0])
+
+
+def own_costs(model: str) -> Iterator[float]:
+    """The seconds that each token of an endless reply takes outside llama.cpp's decode."""
+    llm = Llama(model, n_ctx=8448, n_threads=1, verbose=False)
+    decode, in_model = llm._sequence._run, [0.0]
+
+    def timed_decode(*arguments: Any) -> None:
+        start = time.perf_counter()
+        decode(*arguments)
+        in_model[0] = time.perf_counter() - start
+
+    llm._sequence._run = timed_decode  # type: ignore[assignment]
+    letters_only = dict.fromkeys(range(ord("a"), ord("z") + 1), 100.0)  # one chunk for each token
+    stream = llm(PROMPT, max_tokens=None, stream=True, stop=["NO END"], logit_bias=letters_only)
+    start = time.perf_counter()
+    for _ in stream:
+        yield time.perf_counter() - start - in_model[0]
+        start = time.perf_counter()
 
 
 def llama_bench() -> float:
@@ -66,27 +76,24 @@ ours, stock = (
     kind(path, n_ctx=512, n_threads=threads, n_threads_batch=threads, verbose=False)
     for kind in (Llama, importlib.import_module("llama_cpp").Llama)
 )
-rounds = [(speed(ours), llama_bench(), speed(stock)) for _ in range(N_ROUNDS)]
-print(
-    f"Granite, {threads} threads: {median(each[0] for each in rounds):.1f} tokens/s, "
-    f"{median(a / b for a, b, _ in rounds):.2f}x llama-bench, {median(a / c for a, _, c in rounds):.2f}x stock"
-)
+speed(ours), speed(stock)  # llama-bench warms up too
+# Ours runs right after llama-bench's timed part, and on both sides of stock.
+rounds = [
+    (llama_bench(), speed(ours), speed(stock), speed(stock), speed(ours)) for _ in range(N_ROUNDS)
+]
+print(f"Granite, {threads} threads: {median(each[1] for each in rounds):.1f} tokens/s")
+for name, ratios in {
+    "llama-bench": [first / bench for bench, first, *_ in rounds],
+    "stock": [(first + last) / sum(stocks) for _, first, *stocks, last in rounds],
+}.items():
+    low, middle, high = quantiles(ratios)
+    print(f"{middle:.3f}x {name} (quartiles {low:.2f} and {high:.2f})")
 
 with tempfile.TemporaryDirectory() as folder:
     _synthetic.write_model(tiny := f"{folder}/tiny.gguf", _synthetic.Shape("qwen3moe", n_layer=1))
-    llm = Llama(tiny, n_ctx=8448, n_threads=1, verbose=False)
-    decode = llm._sequence._run
-    in_model: list[float] = []
-
-    def timed_decode(*arguments: Any) -> None:
-        start = time.perf_counter()
-        decode(*arguments)
-        in_model.append(time.perf_counter() - start)
-
-    llm._sequence._run = timed_decode  # type: ignore[assignment]
-    times = token_times(llm, 8200, stop=["no such text"], logit_bias={256: -1e9, 258: -1e9})
-    for at in (100, 8000):
-        own = median(
-            times[token] - times[token - 1] - in_model[token] for token in range(at - 50, at + 50)
-        )
-        print(f"the loop's own cost at token {at:,}: {own * 1e6:.0f} microseconds")
+    places = (100, 8000)
+    replies = [itertools.islice(own_costs(tiny), at - 50, at + 50) for at in places]
+    in_turns = list(zip(*replies, strict=True))
+    for number, at in enumerate(places):
+        cost = median(pair[number] for pair in in_turns)
+        print(f"the loop's own cost at token {at:,}: {cost * 1e6:.0f} microseconds")

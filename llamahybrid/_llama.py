@@ -186,6 +186,7 @@ class Llama(Stock):  # type: ignore[misc]
                 self._turns.closed = True
                 self._model = self._ctx = self._batch = _Closed()
                 super().close()
+            lib.lh_trim_heap()
             _native.issue_warnings()
 
     def __enter__(self) -> Llama:

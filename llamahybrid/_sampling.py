@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from llamahybrid._native import as_pointer, bridge, explaining, ffi
+from llamahybrid._native import bridge, explaining, ffi
 from llamahybrid._sequence import TokenSequence
 
 NUMBERS = [
@@ -65,7 +65,6 @@ class Sampler:
             ):
                 raise ValueError("cannot sample with these settings")
         self._handle = ffi.gc(handle, bridge.lh_free_sampler)
-        self._greedy = settings["temperature"] == 0
         processors = options["logits_processor"] or []
         self._processors: list[Any] = (
             list(processors) if hasattr(processors, "__iter__") else [processors]
@@ -93,13 +92,8 @@ class Sampler:
             logits[:] = raw
 
     def _draw(self, sequence: TokenSequence, position: int | None) -> int:
-        sequence.logits(position)  # raises where llama.cpp would abort
-        context = as_pointer("struct llama_context", sequence.ctx)
+        row = sequence.row(position)
         with explaining(ValueError):
-            if (
-                token := bridge.lh_sample(
-                    self._handle, context, sequence.row(position), self._greedy
-                )
-            ) < 0:
+            if (token := bridge.lh_sample(self._handle, sequence.pointer, row)) < 0:
                 raise ValueError("cannot draw a token")
         return int(token)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, Protocol
 
@@ -10,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from llamahybrid._checkpoints import Checkpoint, Checkpoints
-from llamahybrid._native import explaining, llama
+from llamahybrid._native import as_pointer, explaining, ffi, lib, llama
 from llamahybrid._turns import CLOSED
 
 Tokens = npt.NDArray[np.intc]
@@ -61,17 +60,24 @@ class TokenSequence:
             raise RuntimeError(CLOSED)
         return self._context.ctx
 
+    @property
+    def pointer(self) -> Any:
+        return as_pointer("struct llama_context", self.ctx)
+
     def checked(self, tokens: Iterable[int], *, after: int = 0) -> Tokens:
         given = np.array(list(tokens))
         if given.size and (given.ndim != 1 or given.dtype.kind not in "iu"):
             raise TypeError("tokens must be a flat list of integers")
         if (wrong := given[(given < 0) | (given >= self.n_vocab)]).size:
             raise ValueError(f"{wrong[0]} is not a token: the vocabulary has {self.n_vocab}")
-        if after + len(given) > len(self.tokens):
-            raise ValueError(
-                f"Requested tokens ({after + len(given)}) exceed context window of {len(self.tokens)}"
-            )
+        self._check_room(after + len(given))
         return given.astype(np.intc)
+
+    def _check_room(self, length: int) -> None:
+        if length > len(self.tokens):
+            raise ValueError(
+                f"Requested tokens ({length}) exceed context window of {len(self.tokens)}"
+            )
 
     def has_logits(self, position: int) -> bool:
         return position in self._with_logits
@@ -137,12 +143,12 @@ class TokenSequence:
                 after_batch(range(self.length - len(batch), self.length))
 
     def step(self, token: int, draft: Sequence[int]) -> None:
-        """Adds the token, and runs the draft after it on trial."""
-        batch = self.checked([token, *draft], after=self.length)
+        """Adds the token, and runs the draft after it on trial. All must be in the vocabulary."""
+        self._check_room(self.length + 1 + len(draft))
         self.settle()
         if self.recurrent and len(draft) > llama.llama_n_rs_seq(self.ctx):
             self.checkpoints.before_draft = Checkpoint.take(self.ctx, self.length)
-        self._decode(batch, "all")
+        self._decode(np.array([token, *draft], np.intc), "all")
         self.length += 1
 
     def accept(self) -> None:
@@ -213,16 +219,10 @@ class TokenSequence:
             follower.decoded(start, tokens)
 
     def _run(self, position: int, tokens: Tokens, first_output: int) -> None:
-        positions = np.arange(position, position + len(tokens), dtype=np.intc)
-        wanted = (positions >= first_output).view(np.int8)
-        batch = llama.llama_batch(
-            n_tokens=len(tokens),
-            token=tokens.ctypes.data_as(ctypes.POINTER(llama.llama_token)),
-            pos=positions.ctypes.data_as(ctypes.POINTER(llama.llama_pos)),
-            logits=wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
-        )
+        array = ffi.from_buffer("int32_t[]", tokens)
+        batch = ffi.new("struct lh_batch *", (len(array), position, first_output - position, array))
         with explaining(RuntimeError):
-            if status := llama.llama_decode(self.ctx, batch):
+            if status := lib.lh_run_batch(self.pointer, batch):
                 raise RuntimeError(f"llama_decode returned {status}")
 
     def keep_scores(self) -> Floats:

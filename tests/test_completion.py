@@ -1,6 +1,7 @@
 """Completions: results, sampling, callbacks and errors."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -231,3 +232,28 @@ def test_a_wrong_call_is_named_and_leaves_the_model_usable(arguments, error, mes
     with pytest.raises(error, match=message):
         llm(**{"prompt": "x"} | arguments)
     assert text_of(llm("x", **PLAIN)) == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": 0, "repeat_penalty": 3},
+        {"temperature": 0, "repeat_penalty": 0.3},
+        {"temperature": 2, "top_k": 3, "presence_penalty": 5},
+        {"temperature": 2, "top_k": 3, "frequency_penalty": -0.5},
+        {"temperature": 1, "top_k": 5, "logit_bias": dict.fromkeys(range(1, 300, 2), -math.inf)},
+        {"temperature": 1, "top_k": 2, "mirostat_mode": 2},
+        {"temperature": 1, "top_k": 0},
+    ],
+)
+def test_drawing_from_the_highest_logits_alone_changes_no_token(options, load):
+    llm = load("qwen3moe")
+
+    def tokens(more_biases):
+        biases = options.get("logit_bias", {}) | {256: -1e9, 258: -1e9} | more_biases
+        llm("abc", max_tokens=60, seed=3, **options | {"logit_bias": biases})
+        return llm._input_ids.tolist()
+
+    # A positive bias, though too small to matter, has the whole vocabulary searched.
+    assert tokens({}) == tokens({0: 1e-30})

@@ -15,7 +15,7 @@ from llamahybrid import DraftConfig, _cli, _synthetic, _tensors
 from llamahybrid._dlra import Lora
 from llamahybrid._drafting.source import identify
 from llamahybrid._gguf import read_facts
-from llamahybrid._training import eagle, prompts, work
+from llamahybrid._training import eagle, prompts, work, writer
 
 
 @pytest.fixture(scope="module")
@@ -193,3 +193,16 @@ def test_unusable_text_is_named(name, content, message, tmp_path):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         prompts.sample([tmp_path / name], 0)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3moe", "merged", "scaled", "gpt-oss"])
+def test_the_writer_records_what_the_model_gives(architecture, tiny, load):
+    tokens = random_tokens(40)
+    with writer.Writer(str(tiny(architecture)), [1], verbose=False) as recording:
+        text = writer._Text(tokens, 1)
+        recording._run([(0, text, at) for at in range(len(tokens))])
+    llm = load(architecture, logits_all=True, flash_attn=True)
+    llm.eval(tokens)
+    sample = text.sample()
+    expected = np.take_along_axis(llm.scores[: len(tokens)], sample.top_tokens, 1)
+    assert relative_error(sample.top_logits, expected) < 2e-3

@@ -120,7 +120,7 @@ class Network:
         outputs: bool,
         encode: bool = False,
     ) -> None:
-        batch = ffi.new("struct lh_draft_batch *", {"position": position, "encode": encode})
+        batch = ffi.new("struct lh_batch *", {"position": position, "encode": encode})
         if tokens is not None:
             batch.tokens = kept_tokens = ffi.from_buffer(
                 "int32_t[]", np.ascontiguousarray(tokens, np.int32)
@@ -134,8 +134,8 @@ class Network:
         batch.first_output = 0 if outputs else batch.n_entries
         batch.rows_are_states = self.context.params.ctx_type == llama.LLAMA_CONTEXT_TYPE_MTP
         with explaining(RuntimeError):
-            if not lib.lh_run_draft_batch(self._pointer, batch):
-                raise RuntimeError("the drafter has failed")
+            if status := lib.lh_run_batch(self._pointer, batch):
+                raise RuntimeError(f"the drafter has failed with status {status}")
 
     def choices(self) -> list[int]:
         """The best token after the last output; for DFlash, at every output."""

@@ -16,7 +16,7 @@ from llamahybrid._training.work import Work
 
 Indices = npt.NDArray[np.int64]
 METHODS = ("kmeans", "round-robin")
-BYTE_SHARE = 0.15  # of the head, that a search reads
+BYTE_SHARE = 0.11  # of the head, that a search reads
 MAX_STATES, CHECK_EVERY = 1 << 16, 8
 SKETCH_WIDTH, N_ROUNDS, CHUNK = 256, 8, 4096
 N_STEPS, BATCH, LEARNING_RATE, LABEL_TEMPERATURE = 500, 512, 2e-3, 2.0
@@ -51,15 +51,22 @@ def fit(head: Tensor, work: Work, size: int, method: str, path: Path) -> dict[st
         max(1, int((BYTE_SHARE * n_rows * row_bytes - fixed_bytes) // (size * (row_bytes + 4)))),
     )
     _clusters.save(path, head, centroids, biases, members, topk)
-    scores = unseen @ centroids.T + biases
-    ranks = (scores > np.take_along_axis(scores, owners[unseen_tokens[:, :1]], 1)).sum(1)
     return {
         "path": str(path),
         "clusters": count,
         "topk": topk,
-        "top_token_kept": float((ranks < topk).mean()),
+        "top_token_kept": share_kept(_clusters.load(path, head), unseen, unseen_tokens[:, 0]),
         "share_of_bytes": (fixed_bytes + topk * size * (row_bytes + 4)) / (n_rows * row_bytes),
     }
+
+
+def share_kept(clusters: _clusters.Clusters, states: Floats, tokens: Indices) -> float:
+    """How often the search from a state reaches its token."""
+    owners = np.empty(clusters.members.max() + 1, np.int64)
+    owners[clusters.members] = np.arange(len(clusters.members))[:, None]
+    scores = _unit_rms(states) @ _tensors.values(clusters.centroids).T + clusters.biases
+    ranks = (scores > np.take_along_axis(scores, owners[tokens, None], 1)).sum(1)
+    return float((ranks < clusters.topk).mean())
 
 
 def _chunks(array: npt.NDArray[Any], size: int = CHUNK) -> list[npt.NDArray[Any]]:

@@ -14,7 +14,7 @@ import numpy.typing as npt
 from llamahybrid._drafting import states
 from llamahybrid._gguf import read_facts
 from llamahybrid._llama import Llama
-from llamahybrid._native import explaining, llama
+from llamahybrid._native import as_pointer, explaining, lib, llama
 from llamahybrid._sequence import shared_prefix
 from llamahybrid._training import prompts
 from llamahybrid._training.work import Sample, Work
@@ -62,6 +62,7 @@ class Writer(Llama):
             embedding=True,
             pooling_type=llama.LLAMA_POOLING_TYPE_NONE,
         )
+        lib.lh_fuse_cpu_experts(as_pointer("struct llama_context", self.ctx))
         states.ask_for(self.ctx, facts, layers)
 
     def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Any:

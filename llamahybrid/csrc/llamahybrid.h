@@ -78,6 +78,24 @@ LLAMA_API void * lh_attach_thread_pools(struct llama_context * ctx);
 LLAMA_API void lh_share_thread_pools(struct llama_context * ctx, void * pools);
 LLAMA_API void lh_free_thread_pools(void * pools);
 
+// Entries at consecutive positions. Each has a token, a row of floats, or both.
+struct lh_batch {
+    int n_entries;
+    int position;
+    int first_output; // an index
+    const int32_t * tokens;
+    const float * rows;
+    int width;
+    bool rows_are_states; // as an MTP context takes them; else they are embeddings
+    bool encode;
+};
+
+// Returns llama_decode's status.
+LLAMA_API int lh_run_batch(struct llama_context * ctx, const struct lh_batch * entries);
+
+// Hands the heap's free pages back to the system, where the C library would keep them.
+LLAMA_API void lh_trim_heap(void);
+
 struct lh_memory {
     size_t weights;
     size_t context; // with any expert cache
@@ -104,6 +122,9 @@ struct lh_layer_totals {
     uint64_t resident;
 };
 
+// If the context runs on the CPU alone, its plain MoE layers use the cache's CPU op from now on.
+LLAMA_API void lh_fuse_cpu_experts(struct llama_context * ctx);
+
 // All zero without a cache.
 LLAMA_API struct lh_cache_totals lh_get_cache_totals(struct llama_context * ctx);
 
@@ -120,20 +141,6 @@ LLAMA_API void lh_save_profiles(void);
 LLAMA_API bool lh_exposes_state(struct llama_context * ctx, int layer);
 
 LLAMA_API bool lh_read_embeddings(const struct llama_model * model, const int32_t * tokens, int n_tokens, float * out);
-
-// Entries at consecutive positions. Each has a token, a row of floats, or both.
-struct lh_draft_batch {
-    int n_entries;
-    int position;
-    int first_output;
-    const int32_t * tokens;
-    const float * rows;
-    int width;
-    bool rows_are_states; // as an MTP context takes them; else they are embeddings
-    bool encode;
-};
-
-LLAMA_API bool lh_run_draft_batch(struct llama_context * ctx, const struct lh_draft_batch * entries);
 
 struct lh_clusters {
     int count;
@@ -209,8 +216,8 @@ LLAMA_API double lh_cpu_seconds(struct llama_context * ctx);
 // A failure gives null or -1, with the reason logged.
 
 struct common_chat_templates;
-struct common_sampler;
 struct lh_chat;
+struct lh_sampler;
 
 // An empty `source` stands for the model's own template.
 LH_BRIDGE_API struct common_chat_templates * lh_new_templates(const struct llama_model * model, const char * source);
@@ -225,9 +232,9 @@ LH_BRIDGE_API void lh_add_to_chat(struct lh_chat * chat, const char * text, size
 LH_BRIDGE_API const char * lh_parse_chat(struct lh_chat * chat, bool complete);
 
 // `chat`, if not null, adds its grammar.
-LH_BRIDGE_API struct common_sampler * lh_new_sampler(const struct llama_model * model, const char * settings, const struct lh_chat * chat);
-LH_BRIDGE_API void lh_free_sampler(struct common_sampler * sampler);
-LH_BRIDGE_API int32_t lh_sample(struct common_sampler * sampler, struct llama_context * ctx, int row, bool greedy);
+LH_BRIDGE_API struct lh_sampler * lh_new_sampler(const struct llama_model * model, const char * settings, const struct lh_chat * chat);
+LH_BRIDGE_API void lh_free_sampler(struct lh_sampler * sampler);
+LH_BRIDGE_API int32_t lh_sample(struct lh_sampler * sampler, struct llama_context * ctx, int row);
 // END CFFI
 
 #ifdef __cplusplus

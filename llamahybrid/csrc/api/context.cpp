@@ -4,6 +4,10 @@
 #include "llamahybrid.h"
 #include "failure.hpp"
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 namespace {
 
 struct ThreadPools {
@@ -45,6 +49,12 @@ void lh_free_thread_pools(void * handle) {
     const std::unique_ptr<ThreadPools> pools(static_cast<ThreadPools *>(handle));
     LH_CPU_FUNCTION(ggml_threadpool_free)(pools->decode);
     LH_CPU_FUNCTION(ggml_threadpool_free)(pools->batch);
+}
+
+void lh_trim_heap(void) {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
 }
 
 lh_memory lh_get_memory(const llama_context * ctx, void * device) {

@@ -4,11 +4,21 @@
 #include "llamahybrid.h"
 #include "sampling.h"
 
+#include <algorithm>
 #include <cmath>
+#include <queue>
+
+struct lh_sampler {
+    common_sampler_ptr steps;
+    bool greedy;
+    size_t n_contenders; // the choice is among this many of the highest logits; 0 if any may win
+    std::vector<llama_token_data> shortlist;
+};
 
 namespace {
 
 constexpr int MIROSTAT_ESTIMATION_TOKENS = 100;
+constexpr int64_t MAX_CONTENDERS = 1024;
 
 void constrain(common_params_sampling & params, const common_chat_session & session, const llama_vocab * vocab) {
     session.apply_sampling(params);
@@ -39,7 +49,66 @@ std::vector<llama_sampler *> choosing_steps(const common_json & settings, int n_
              llama_sampler_init_dist(seed) };
 }
 
-common_sampler * new_sampler(const llama_model * model, const common_json & settings, const lh_chat * chat) {
+// Top-k keeps k tokens, and each token that a penalty or a ban lowers can let one more in.
+size_t count_contenders(const common_params_sampling & params, const common_json & settings, const llama_vocab * vocab) {
+    const auto number = [&](const char * name) { return settings.at(name).get<double>(); };
+    const bool uses_top_k = number("temperature") > 0 && number("mirostat_mode") == 0;
+    const double n_kept = number("temperature") == 0 ? 1 : uses_top_k ? number("top_k") : 0;
+    const bool may_raise = params.penalty_repeat < 1 || params.penalty_freq < 0 || params.penalty_present < 0 ||
+        std::any_of(params.logit_bias.begin(), params.logit_bias.end(), [](const llama_logit_bias & each) { return each.bias > 0; });
+    if (n_kept < 1 || may_raise || params.penalty_last_n < 0 || !common_grammar_value(params.grammar).empty()) {
+        return 0;
+    }
+    const bool penalises = params.penalty_repeat > 1 || params.penalty_freq > 0 || params.penalty_present > 0;
+    int32_t n_suppressed = 0;
+    llama_vocab_get_suppress_tokens(vocab, &n_suppressed);
+    if (n_suppressed && !params.logit_bias.empty()) { // in a short list, a token gets only its first bias
+        return 0;
+    }
+    const double count = n_kept + (penalises ? params.penalty_last_n : 0) + double(params.logit_bias.size()) + n_suppressed;
+    return count <= MAX_CONTENDERS ? size_t(count) : 0;
+}
+
+// At least the `count` highest logits, in the vocabulary's order.
+void fill_shortlist(const float * logits, int n_vocab, size_t count, std::vector<llama_token_data> & shortlist) {
+    std::priority_queue<float, std::vector<float>, std::greater<>> highest({}, std::vector<float>(count, -INFINITY));
+    float bar = -INFINITY;
+    shortlist.clear();
+    for (llama_token token = 0; token < n_vocab; ++token) {
+        if (logits[token] > bar) {
+            shortlist.push_back({ token, logits[token], 0 });
+            highest.pop();
+            highest.push(logits[token]);
+            bar = highest.top();
+        }
+    }
+}
+
+// Null if there is no token to choose.
+const llama_token_data * choose(lh_sampler & sampler, llama_context * ctx, int row) {
+    const float * logits = llama_get_logits_ith(ctx, row);
+    if (!logits) {
+        throw std::runtime_error("this model gives no logits");
+    }
+    llama_token_data_array candidates;
+    if (sampler.n_contenders) { // spares each step a pass over the whole vocabulary
+        const int n_vocab = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(ctx)));
+        fill_shortlist(logits, n_vocab, sampler.n_contenders, sampler.shortlist);
+        if (sampler.shortlist.empty()) {
+            return nullptr;
+        }
+        candidates = { sampler.shortlist.data(), sampler.shortlist.size(), -1, false };
+        llama_sampler_apply(common_sampler_get(sampler.steps.get()), &candidates);
+    } else {
+        // A greedy choice that the grammar allows needs no check of the other tokens.
+        common_sampler_sample(sampler.steps.get(), ctx, row, /* grammar_first */ !sampler.greedy);
+        candidates = *common_sampler_get_candidates(sampler.steps.get(), false);
+    }
+    const llama_token_data * chosen = candidates.data + candidates.selected;
+    return chosen->logit > -INFINITY ? chosen : nullptr;
+}
+
+lh_sampler * new_sampler(const llama_model * model, const common_json & settings, const lh_chat * chat) {
     const llama_vocab * vocab = llama_model_get_vocab(model);
     common_params_sampling params;
     params.no_perf = true;
@@ -63,31 +132,30 @@ common_sampler * new_sampler(const llama_model * model, const common_json & sett
     for (llama_sampler * step : choosing_steps(settings, llama_vocab_n_tokens(vocab))) {
         llama_sampler_chain_add(chain, step);
     }
-    return sampler.release();
+    return new lh_sampler{ std::move(sampler), settings.at("temperature").get<double>() == 0, count_contenders(params, settings, vocab), {} };
 }
 
 } // namespace
 
-common_sampler * lh_new_sampler(const llama_model * model, const char * settings, const lh_chat * chat) {
-    common_sampler * sampler = nullptr;
+lh_sampler * lh_new_sampler(const llama_model * model, const char * settings, const lh_chat * chat) {
+    lh_sampler * sampler = nullptr;
     lh::logging_failure([&] { sampler = new_sampler(model, common_json::parse(settings), chat); });
     return sampler;
 }
 
-void lh_free_sampler(common_sampler * sampler) {
-    common_sampler_free(sampler);
+void lh_free_sampler(lh_sampler * sampler) {
+    delete sampler;
 }
 
-int32_t lh_sample(common_sampler * sampler, llama_context * ctx, int row, bool greedy) {
+int32_t lh_sample(lh_sampler * sampler, llama_context * ctx, int row) {
     llama_token token = LLAMA_TOKEN_NULL;
     const bool drawn = lh::logging_failure([&] {
-        // A greedy choice that the grammar allows needs no check of the other tokens.
-        token = common_sampler_sample(sampler, ctx, row, /* grammar_first */ !greedy);
-        const llama_token_data_array * candidates = common_sampler_get_candidates(sampler, false);
-        if (!(candidates->data[candidates->selected].logit > -INFINITY)) {
+        const llama_token_data * chosen = choose(*sampler, ctx, row);
+        if (!chosen) {
             throw std::runtime_error("the grammar, the biases and the model's logits leave no token");
         }
-        common_sampler_accept(sampler, token, true);
+        token = chosen->id;
+        common_sampler_accept(sampler->steps.get(), token, true);
     });
     return drawn ? token : LLAMA_TOKEN_NULL;
 }

@@ -5,7 +5,7 @@
 // The hits are llama.cpp's own nodes in their own order, so that backends fuse them as usual.
 #include "hybrid_cache.hpp"
 
-#include "llama-adapter.h"
+#include "expert_layer.hpp"
 #include "llama-graph.h"
 #include "llama-model.h"
 #include "log.hpp"
@@ -18,52 +18,13 @@ namespace lh {
 
 namespace {
 
-bool has_swiglu_clamp(const ggml_tensor * node, const ggml_tensor * layer_input) {
-    for (; node && node != layer_input; node = node->src[node->op == GGML_OP_MUL_MAT_ID ? 1 : 0]) {
-        if (node->op == GGML_OP_GLU) {
-            return ggml_get_glu_op(node) == GGML_GLU_OP_SWIGLU_CLAMP;
-        }
-    }
-    return false;
-}
-
-// Mirrors the switch in llm_graph_context::build_moe_ffn. Which of the two clamps an architecture
-// uses is read from the device's nodes, when there are some yet.
-std::optional<Activation> activation_of(const llm_graph_context & g, const llama_moe_cache_layer & layer, const ggml_tensor * hits) {
-    switch (llm_ffn_op_type(layer.type_op)) {
-        case LLM_FFN_SILU:
-            if (const float limit = g.hparams.swiglu_clamp_exp[layer.il]; layer.gate_exps && limit > 1e-6f) {
-                return Activation{ has_swiglu_clamp(hits, layer.input) ? Activation::SILU_OF_CLAMPED : Activation::CLAMPED_SILU, limit };
-            }
-            return Activation{ Activation::SILU };
-        case LLM_FFN_SWIGLU_OAI_MOE: return Activation{ Activation::SWIGLU_OAI, 7.0f };
-        case LLM_FFN_GELU:           return Activation{ Activation::GELU };
-        case LLM_FFN_RELU:           return Activation{ Activation::RELU };
-        case LLM_FFN_RELU_SQR:       return Activation{ Activation::SQUARED_RELU };
-        default:                     return std::nullopt;
-    }
-}
-
-std::vector<ggml_tensor *> matrices_of(const llama_moe_cache_layer & layer) {
-    std::vector<ggml_tensor *> matrices = { layer.gate_up_exps, layer.gate_exps, layer.up_exps, layer.down_exps };
-    matrices.erase(std::remove(matrices.begin(), matrices.end(), nullptr), matrices.end());
-    return matrices;
-}
-
 const char * obstacle_in_matrix(const llm_graph_context & g, const DeviceStore & store, ggml_tensor * w, ggml_tensor * ids, bool is_down) {
-    for (const auto & [adapter, scale] : *g.loras) {
-        if (adapter->get_weight(w)) {
-            return "a LoRA adapts its experts";
-        }
-    }
-    if (g.hdmd && g.hdmd->rot.count(w)) {
-        return "its experts are Hadamard-rotated";
+    if (const char * obstacle = obstacle_to_miss_op(g, w)) {
+        return obstacle;
     }
     ggml_tensor * input = ggml_new_tensor_3d(g.ctx0, GGML_TYPE_F32, w->ne[0], is_down ? ids->ne[0] : 1, ids->ne[1]);
-    if (!ggml_backend_supports_op(store.backend(), ggml_mul_mat_id(g.ctx0, store.stand_in(w), input, ids))) {
-        return "the device cannot multiply its experts' type";
-    }
-    return row_kernel(w->type).dot ? nullptr : "the CPU has no kernel for its experts' type";
+    const bool supported = ggml_backend_supports_op(store.backend(), ggml_mul_mat_id(g.ctx0, store.stand_in(w), input, ids));
+    return supported ? nullptr : "the device cannot multiply its experts' type";
 }
 
 // One gather: position k of every token reads column k of the layer's map. The map is broadcast

@@ -46,9 +46,6 @@ private:
         int first_use;
         int n_uses;
     };
-    struct alignas(64) Line {
-        char bytes[64];
-    };
 
     void find_misses(const ExpertWeights & weights, const int32_t * slot_of_expert, ggml_tensor * out);
     void pack_input(const ExpertWeights & weights, const ggml_tensor * input, int token);
@@ -59,9 +56,9 @@ private:
 
     std::vector<Use> uses_; // by expert, then token
     std::vector<Missed> missed_;
-    std::vector<Line> packed_inputs_;
+    std::vector<CacheLine> packed_inputs_;
     std::vector<float> hidden_;
-    std::vector<Line> packed_hidden_;
+    std::vector<CacheLine> packed_hidden_;
     Stage preparing_, expanding_, packing_, contracting_;
     std::atomic<int> n_finished_{ 0 };
 };

@@ -23,9 +23,13 @@ struct RowKernel {
     void (*dot)(const Rows & rows, const void * const * packed, int n_inputs, float * out);
 };
 
+struct alignas(64) CacheLine {
+    char bytes[64];
+};
+
 // Enough for any packing, and a whole number of cache lines.
 constexpr size_t packed_size(int64_t width) {
-    return GGML_PAD(size_t(width) * sizeof(float), 64);
+    return GGML_PAD(size_t(width) * sizeof(float), sizeof(CacheLine));
 }
 
 // The fastest for this CPU. `dot` is null for a type that ggml cannot multiply.

@@ -1,0 +1,59 @@
+#include "expert_layer.hpp"
+
+#include "cpu/row_kernel.hpp"
+#include "llama-adapter.h"
+#include "llama-graph.h"
+#include "llama-model.h"
+
+#include <algorithm>
+
+namespace lh {
+
+namespace {
+
+bool has_swiglu_clamp(const ggml_tensor * node, const ggml_tensor * layer_input) {
+    for (; node && node != layer_input; node = node->src[node->op == GGML_OP_MUL_MAT_ID ? 1 : 0]) {
+        if (node->op == GGML_OP_GLU) {
+            return ggml_get_glu_op(node) == GGML_GLU_OP_SWIGLU_CLAMP;
+        }
+    }
+    return false;
+}
+
+} // namespace
+
+// Mirrors the switch in llm_graph_context::build_moe_ffn.
+std::optional<Activation> activation_of(const llm_graph_context & g, const llama_moe_cache_layer & layer, const ggml_tensor * hits) {
+    switch (llm_ffn_op_type(layer.type_op)) {
+        case LLM_FFN_SILU:
+            if (const float limit = g.hparams.swiglu_clamp_exp[layer.il]; layer.gate_exps && limit > 1e-6f) {
+                return Activation{ has_swiglu_clamp(hits, layer.input) ? Activation::SILU_OF_CLAMPED : Activation::CLAMPED_SILU, limit };
+            }
+            return Activation{ Activation::SILU };
+        case LLM_FFN_SWIGLU_OAI_MOE: return Activation{ Activation::SWIGLU_OAI, 7.0f };
+        case LLM_FFN_GELU:           return Activation{ Activation::GELU };
+        case LLM_FFN_RELU:           return Activation{ Activation::RELU };
+        case LLM_FFN_RELU_SQR:       return Activation{ Activation::SQUARED_RELU };
+        default:                     return std::nullopt;
+    }
+}
+
+std::vector<ggml_tensor *> matrices_of(const llama_moe_cache_layer & layer) {
+    std::vector<ggml_tensor *> matrices = { layer.gate_up_exps, layer.gate_exps, layer.up_exps, layer.down_exps };
+    matrices.erase(std::remove(matrices.begin(), matrices.end(), nullptr), matrices.end());
+    return matrices;
+}
+
+const char * obstacle_to_miss_op(const llm_graph_context & g, ggml_tensor * w) {
+    for (const auto & [adapter, scale] : *g.loras) {
+        if (adapter->get_weight(w)) {
+            return "a LoRA adapts its experts";
+        }
+    }
+    if (g.hdmd && g.hdmd->rot.count(w)) {
+        return "its experts are Hadamard-rotated";
+    }
+    return row_kernel(w->type).dot ? nullptr : "the CPU has no kernel for its experts' type";
+}
+
+} // namespace lh
