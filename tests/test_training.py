@@ -15,7 +15,7 @@ from llamahybrid import DraftConfig, _cli, _synthetic, _tensors
 from llamahybrid._dlra import Lora
 from llamahybrid._drafting.source import identify
 from llamahybrid._gguf import read_facts
-from llamahybrid._training import eagle, prompts, work, writer
+from llamahybrid._training import copying, eagle, prompts, work, writer
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +131,22 @@ def test_llama_cpp_runs_the_exported_file_as_the_trainer_does(with_lora, tiny, l
         )
     head = _tensors.values(facts.head)
     assert found == [(head @ each.numpy()).argmax() for each in (first[-2], second[-1])]
+
+
+def test_a_new_drafter_copies_tokens_that_it_has_never_seen():
+    torch.manual_seed(0)
+    table, tokens = torch.randn(2000, 512), torch.randperm(2000)[:40].repeat(2)
+    inputs = torch.cat([table[tokens], torch.randn(80, 1024)], dim=1)
+    model = eagle.Eagle.untrained(eagle.Design([0, 1, 2], 512, 5, 5, 64, 16, 512))
+    head = table / 512**0.5
+
+    def share_of_the_repeat_guessed():
+        (output,) = model(table[tokens[1:-1]], inputs[:-2])
+        return ((output @ head.T).argmax(1) == tokens[2:])[40:].float().mean()
+
+    assert share_of_the_repeat_guessed() < 0.1
+    copying.build_in(model, table, head, inputs, torch.ones(1536), torch.ones(512))
+    assert share_of_the_repeat_guessed() > 0.8
 
 
 def test_fitted_clusters_beat_round_robin(counting, draft, load, tmp_path):

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from llamahybrid import _gguf, _tensors
 from llamahybrid._files import replacing
+from llamahybrid._training import copying
 from llamahybrid._training.eagle import Eagle, table
 from llamahybrid._training.work import Sample, Work
 
@@ -64,7 +65,19 @@ class Distillation:
             self._row_of_token[_tensors.values(tables["d2t"]).ravel()] = torch.arange(
                 len(self._head)
             )
+        self._anchors: list[copying.Anchor] = []
         self._survey([work.read(number) for number in range(min(N_SURVEYED, len(work.samples)))])
+
+    def build_in_copying(self) -> None:
+        inputs = torch.from_numpy(self._work.read(0).layer_inputs[2:]).to(self.device)
+        self._anchors = copying.build_in(
+            self.model,
+            self._embeddings,
+            self._head,
+            inputs / self._input_scale,
+            self._input_scale,
+            self._output_scale,
+        )
 
     def _survey(self, samples: list[Sample]) -> None:
         def typical_size(name: str) -> Tensor:  # the first position's states are huge
@@ -155,13 +168,16 @@ class Distillation:
             groups, betas=(0.9, 0.98), weight_decay=recipe.weight_decay, fused=True
         )
         if (checkpoint := work.folder / "checkpoint.pt").exists():
-            weights, moments = torch.load(checkpoint, self.device, weights_only=True)
+            weights, moments, *starts = torch.load(checkpoint, self.device, weights_only=True)
+            for anchor, start in zip(self._anchors, starts, strict=True):
+                anchor.start.copy_(start)
             self.model.load_state_dict(weights)
             optimiser.load_state_dict(moments)
 
         def save() -> None:
             with replacing(checkpoint) as temporary:
-                torch.save([self.model.state_dict(), optimiser.state_dict()], temporary)
+                starts = (anchor.start for anchor in self._anchors)
+                torch.save([self.model.state_dict(), optimiser.state_dict(), *starts], temporary)
             work.save()
 
         samples, unseen = (
@@ -183,6 +199,8 @@ class Distillation:
                 torch.nn.utils.clip_grad_norm_(trained, 1.0)
                 optimiser.step()
                 optimiser.zero_grad()
+                for anchor in self._anchors:
+                    anchor.hold()
                 if step % 4 == 0 and (number := next(unseen, None)) is not None:
                     with torch.no_grad():
                         lately.extend(self._judge(work.read(number), 1, training=False)[1].tolist())

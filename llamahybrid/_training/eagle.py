@@ -37,8 +37,8 @@ class Design:
 
     @classmethod
     def for_model(cls, target: ModelFacts) -> Design:
-        layers = [min(2, target.n_layer - 1), target.n_layer // 2, target.n_layer - 1]
-        n_head = max(2, target.width // 128)
+        layers = [0, target.n_layer // 2, target.n_layer - 1]
+        n_head = max(3, target.width * 5 // 512)
         # Most of a head is not rotated, so it can find a word at any distance.
         return cls(
             layers, target.width, n_head, n_head, head_size=64, n_rotated=16, ffn_width=target.width
@@ -63,6 +63,11 @@ class Design:
             key("attention.layer_norm_rms_epsilon"),
             bool(key("norm_before_residual")),
         )
+
+    @property
+    def n_copying_heads(self) -> int:
+        """The last ones of a new drafter."""
+        return self.n_head * 2 // 5
 
     def shapes(self, target_width: int) -> dict[str, tuple[int, ...]]:
         width, queries, keys = (
@@ -114,9 +119,9 @@ class Eagle(nn.Module):
         }
         weights["ffn_down"] /= 4
         weights["fc"] /= 2
-        # The token reaches the layer only through attention. With equal queries and keys, most
-        # heads start by looking at their own entry.
-        own = slice(0, design.head_size * (design.n_head - design.n_head // 4))
+        # The token reaches the layer only through attention. With equal queries and keys, the
+        # heads that do not copy start by looking at their own entry.
+        own = slice(0, design.head_size * (design.n_head - design.n_copying_heads))
         weights["attn_k"][own] = weights["attn_q"][own]
         return cls(design, weights)
 

@@ -84,6 +84,7 @@ def train(job: Job) -> None:
         fitting = distil.Distillation(
             eagle.Eagle.untrained(design), distil.FROM_SCRATCH, work, tables
         )
+        fitting.build_in_copying()
         fitting.run(seconds)
         fitting.finish().save(job.output, job.model["model_path"], facts)
         if facts.n_vocab >= _draft_config.USUAL_VOCABULARY_THRESHOLD:
