@@ -35,7 +35,8 @@ class Recipe:
     dropout: float
 
 
-FROM_SCRATCH = Recipe(learning_rate=1e-3, weight_decay=0.1, state_weight=3, dropout=0.1)
+# Text is scarce, and with less decay or dropout the drafter learns it by heart.
+FROM_SCRATCH = Recipe(learning_rate=1e-3, weight_decay=1.0, state_weight=3, dropout=0.3)
 LORA = Recipe(learning_rate=3e-3, weight_decay=0.01, state_weight=0, dropout=0)
 WITHOUT_ACTIVATIONS = 0.03  # of the samples, so that mtp_activation_threshold=None still drafts
 

@@ -18,7 +18,7 @@ from llamahybrid._training import clustering, prompts
 from llamahybrid._training.work import Work
 from llamahybrid._training.writer import Writer
 
-WRITING_SHARE = {"train": 0.7, "tune": 0.6, "cluster": 1.0}
+WRITING_SHARE = {"train": 0.8, "tune": 0.6, "cluster": 1.0}
 
 
 @dataclass(frozen=True)
