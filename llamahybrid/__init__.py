@@ -11,10 +11,14 @@ from llamahybrid._formats.profile import Profile as Profile
 from llamahybrid._settings.draft_config import DraftConfig as DraftConfig
 
 if TYPE_CHECKING:
+    from llamahybrid._drafting.speculation import DraftStats as DraftStats
+    from llamahybrid._engine.expert_cache import CacheStats as CacheStats
     from llamahybrid._llama import Llama as Llama
+    from llamahybrid._planning.plan import Plan as Plan
 
 __version__ = "0.1.0"
 _OWN_NAMES = ["DraftConfig", "Profile", "install"]
+_NATIVE_NAMES = ["CacheStats", "DraftStats", "Plan"]  # which load on first use
 
 
 def _layer() -> ModuleType:
@@ -41,7 +45,12 @@ def install() -> None:
 
 def __getattr__(name: str) -> Any:
     if name == "__all__":
-        return _OWN_NAMES + [each for each in dir(_layer()) if not each.startswith("_")]
+        stock = [each for each in dir(_layer()) if not each.startswith("_")]
+        return _OWN_NAMES + _NATIVE_NAMES + stock
+    if name in _NATIVE_NAMES:
+        from llamahybrid import _llama
+
+        return getattr(_llama, name)
     if not name.startswith("_") and hasattr(_layer(), name):
         return getattr(_layer(), name)
     raise AttributeError(f"module 'llamahybrid' has no attribute {name!r}")

@@ -3,33 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
+from typing import Any, Literal, NoReturn
 
 from typing_extensions import Self, Unpack
 
 from llamahybrid._compat import advice, aliases
-from llamahybrid._compat.handlers import OUR_OPTIONS, Handlers
-from llamahybrid._compat.low_level import LowLevel
-from llamahybrid._compat.options import (
-    ChatOptions,
-    CompletionOptions,
-    Draft,
-    Json,
-    LogitsProcessors,
-    RetiredOptions,
-    StoppingCriteria,
-)
-from llamahybrid._compat.saved_states import CachedStates
+from llamahybrid._compat.handlers import Handlers
+from llamahybrid._compat.options import Draft, Json, RetiredOptions
+from llamahybrid._compat.replies import arguments_in
+from llamahybrid._concurrent import Concurrent
 from llamahybrid._drafting import drafters
 from llamahybrid._drafting.network import Target
 from llamahybrid._drafting.speculation import DraftStats
-from llamahybrid._engine import expert_cache
+from llamahybrid._engine import expert_cache, parallel
+from llamahybrid._engine.expert_cache import CacheStats
 from llamahybrid._engine.model_lock import ModelLock
 from llamahybrid._engine.sequence import TokenSequence
 from llamahybrid._formats.files import StrPath
@@ -37,12 +29,8 @@ from llamahybrid._llama_cpp import _internals
 from llamahybrid._llama_cpp.llama import Llama as Stock
 from llamahybrid._llama_cpp.llama import LlamaState
 from llamahybrid._llama_cpp.llama_chat_format import LlamaChatCompletionHandler
-from llamahybrid._llama_cpp.llama_grammar import LlamaGrammar
 from llamahybrid._llama_cpp.llama_speculative import LlamaDraftModel
 from llamahybrid._llama_cpp.llama_tokenizer import BaseLlamaTokenizer
-from llamahybrid._llama_cpp.llama_types import CreateChatCompletionResponse as ChatReply
-from llamahybrid._llama_cpp.llama_types import CreateChatCompletionStreamResponse as ChatChunk
-from llamahybrid._llama_cpp.llama_types import CreateCompletionResponse as Text
 from llamahybrid._native import (
     as_pointer,
     forking,
@@ -53,20 +41,13 @@ from llamahybrid._native import (
 )
 from llamahybrid._native.model import CLOSED, Model
 from llamahybrid._planning.plan import Plan, load_request, make_plan
-from llamahybrid._replies.chat import Chat
-from llamahybrid._replies.chat_request import ChatRequest, is_plain
-from llamahybrid._replies.completion import Completion
-from llamahybrid._replies.request import LoadedModel, ReplyRequest, stop_strings, wants_usage
-from llamahybrid._replies.templates import Template
+from llamahybrid._settings import sampling
 from llamahybrid._settings.draft_config import AUTO
 from llamahybrid._settings.limits import check_number, checked_mapping, checked_path
 from llamahybrid._settings.load import SETTINGS, LoadSettings
 from llamahybrid._store import hub
 
-OWN_TEMPLATE = "chat_template.default"
-LEFT_TO_STOCK = (
-    "no_perf last_n_tokens_size lora_base chat_format chat_handler tokenizer spm_infill verbose"
-)
+LEFT_TO_STOCK = "no_perf last_n_tokens_size lora_base chat_format chat_handler tokenizer spm_infill"
 
 Stock._Llama__backend_initialized = True  # _native has; the stock way silences stderr
 
@@ -78,7 +59,7 @@ class _Closed:
         raise RuntimeError(CLOSED)
 
 
-class Llama(LowLevel):
+class Llama(Concurrent):
     """llama-cpp-python's `Llama`, with the hybrid expert cache and drafting."""
 
     def __init__(
@@ -92,9 +73,11 @@ class Llama(LowLevel):
         moe_cache_cpu_share: float | None = None,
         moe_cache_upload_mib: float | None = None,
         moe_cache_profile: StrPath | Literal[False] | None = None,
+        moe_ram_mib: float | None = None,
         n_ctx: int | None = None,
         n_batch: int | None = None,
         n_ubatch: int | None = None,
+        n_parallel: int | None = None,
         n_threads: int | None = None,
         n_threads_batch: int | None = None,
         flash_attn: bool | None = None,
@@ -137,15 +120,16 @@ class Llama(LowLevel):
         spm_infill: bool = False,
         lora_base: str | None = None,
         no_perf: bool = False,
-        verbose: bool = True,
+        verbose: bool | None = None,
         **kwargs: Unpack[RetiredOptions],
     ) -> None:
         """Loads a GGUF. A size or a placement that is None is planned; `plan` says how.
 
         The manual's page on settings describes each argument. A wrong one, or a file that
-        cannot be loaded, raises ValueError or TypeError with the cause.
+        cannot be loaded, raises ValueError or TypeError with the cause. The plan is printed,
+        unless `verbose` is False; True adds llama.cpp's log.
         """
-        self._given = given = {**_arguments(locals()), **kwargs}
+        self._given = given = {**arguments_in(locals()), **kwargs}
         self._lock, self._handlers = ModelLock(), Handlers()
         advice.warn_of_unknown(kwargs, _KNOWN)
         check_number("seed", seed, 1 << 64, least=-(1 << 64), whole=True)
@@ -173,24 +157,32 @@ class Llama(LowLevel):
         if request.drafter and not self._draft_source:  # there is no room for it
             self._draft_config = dataclasses.replace(self._draft_config, source=None)
 
-        set_verbose(verbose)
+        set_verbose(bool(verbose))
         try:
             with with_native_errors(ValueError, RuntimeError):
                 others = {name: given[name] for name in LEFT_TO_STOCK.split()}
-                super().__init__(request.path, **self._settings.arguments(), **others)
+                super().__init__(
+                    request.path,
+                    **self._settings.stock_arguments(),
+                    **others,
+                    verbose=bool(verbose),
+                )
                 self._finish_loading()
         except BaseException:
             self.close()
             raise
         # Given either of these, the stock constructor would reserve all the scores.
         self._logits_all, self.draft_model = bool(logits_all), draft_model
-        self._lock.fork_obstacle = forking.obstacle(on_gpu=plan.placement not in ("cpu", "none"))
+        self._lock.fork_obstacle = forking.obstacle(
+            on_gpu=plan.placement not in ("cpu", "none"), has_readers=bool(self._settings.ram_bytes)
+        )
         self.set_seed(seed)
         self.chat_template_kwargs = variables
         self._guessed_format = None if chat_format else self.chat_format
-        self._template: Template | None = None
         drafter = str(self._drafters.source) if self._drafters.source else None
         self.plan = dataclasses.replace(plan, drafter=drafter, features=self._drafters.features)
+        if planned and (verbose is None or verbose):
+            print(dataclasses.replace(self.plan, notes=()), file=sys.stderr)
         for note in plan.notes:
             warnings.warn(note, RuntimeWarning, stacklevel=2)
         advice.warn_of_harm(asked, self.metadata)
@@ -203,6 +195,7 @@ class Llama(LowLevel):
 
     def _new_context(self, *, model: Model, params: Any, verbose: bool) -> Any:
         drafters.prepare_context(params, self._draft_source, self._draft_config)
+        parallel.prepare_context(params, self._settings, model.model)
         self._prepare_context(params)
         with expert_cache.cache_for_new_context(self._settings, params, self._prompt_rates):
             context = _internals.LlamaContext(model=model, params=params, verbose=verbose)
@@ -248,7 +241,7 @@ class Llama(LowLevel):
     def close(self) -> None:
         """Frees the model, and saves its profile."""
         if hasattr(self, "_stack"):
-            with self._lock.mutex:
+            with self._lock.mutex, self._lock.lifetime:
                 self._lock.closed = True
                 self._model = self._ctx = self._batch = _Closed()
                 super().close()
@@ -267,218 +260,22 @@ class Llama(LowLevel):
         state = {name: value for name, value in self._given.items() if name in _KNOWN}
         return state | {name: getattr(self, name) for name in changeable} | {"seed": self._seed}
 
-    def cache_stats(self) -> expert_cache.CacheStats:
-        """The expert cache's counters; all zero without a cache."""
-        with self._lock.mutex:
+    @property
+    def recommended_sampling(self) -> dict[str, Any]:
+        """What the GGUF recommends, as a call's arguments: `llm(text, **llm.recommended_sampling)`."""
+        return sampling.recommended(self._facts.metadata)
+
+    def cache_stats(self) -> CacheStats:
+        """The expert cache's counters, also during a reply; all zero without a cache."""
+        with self._lock.lifetime:
             return expert_cache.cache_stats(self.ctx)
 
     def draft_stats(self) -> DraftStats:
-        """The drafters' counters; all zero without one."""
-        with self._lock.mutex:
-            return self._drafters.counter.stats()
-
-    @overload
-    def create_completion(
-        self,
-        prompt: str | Sequence[int],
-        *,
-        stream: Literal[False] = False,
-        **options: Unpack[CompletionOptions],
-    ) -> Text: ...
-    @overload
-    def create_completion(
-        self,
-        prompt: str | Sequence[int],
-        *,
-        stream: Literal[True],
-        **options: Unpack[CompletionOptions],
-    ) -> Iterator[Text]: ...
-    @overload
-    def create_completion(
-        self, prompt: str | Sequence[int], *, stream: bool, **options: Unpack[CompletionOptions]
-    ) -> Text | Iterator[Text]: ...
-    def create_completion(
-        self,
-        prompt: str | Sequence[int],
-        suffix: str | None = None,
-        max_tokens: int | None = 16,
-        temperature: float = 0.8,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
-        typical_p: float = 1.0,
-        logprobs: int | None = None,
-        echo: bool = False,
-        stop: str | Sequence[str] | None = [],
-        frequency_penalty: float = 0.0,
-        presence_penalty: float = 0.0,
-        repeat_penalty: float = 1.0,
-        top_k: int = 40,
-        stream: bool = False,
-        seed: int | None = None,
-        tfs_z: float = 1.0,
-        mirostat_mode: int = 0,
-        mirostat_tau: float = 5.0,
-        mirostat_eta: float = 0.1,
-        model: str | None = None,
-        stopping_criteria: StoppingCriteria | None = None,
-        logits_processor: LogitsProcessors | None = None,
-        grammar: LlamaGrammar | None = None,
-        logit_bias: Mapping[int, float] | None = None,
-        *,
-        stream_options: Json | None = None,
-        draft: Draft = AUTO,
-    ) -> Any:
-        """Continues a text or a list of tokens: OpenAI's completion or, with `stream`, its chunks.
-
-        `max_tokens=None` runs to the end of the context. `draft` chooses the drafter for this call.
-        """
-        options = _arguments(locals())
-        with self._lock.hold():
-            request = self._request(options, logprobs)
-            completion = Completion(self._loaded(draft), request, prompt, suffix)
-            if not stream:
-                return completion.whole(echo=echo)
-            self._handlers.note_usage(completion.reply.header["id"], completion.reply.usage)
-            return self._lock.stream(completion.chunks())
-
-    if TYPE_CHECKING:
-        __call__ = create_completion
-    else:
-
-        @functools.wraps(create_completion, assigned=["__doc__"])
-        def __call__(self, *positional: Any, **named: Any) -> Any:
-            # A subclass's create_completion gets every argument by name, and ours only if given.
-            (bound := _COMPLETION.bind(self, *positional, **named)).apply_defaults()
-            unused = {"self", *OUR_OPTIONS} - named.keys()
-            return self.create_completion(
-                **{k: v for k, v in bound.arguments.items() if k not in unused}
-            )
-
-    @overload
-    def create_chat_completion(
-        self,
-        messages: Sequence[Json],
-        *,
-        stream: Literal[False] = False,
-        **options: Unpack[ChatOptions],
-    ) -> ChatReply: ...
-    @overload
-    def create_chat_completion(
-        self, messages: Sequence[Json], *, stream: Literal[True], **options: Unpack[ChatOptions]
-    ) -> Iterator[ChatChunk]: ...
-    @overload
-    def create_chat_completion(
-        self, messages: Sequence[Json], *, stream: bool, **options: Unpack[ChatOptions]
-    ) -> ChatReply | Iterator[ChatChunk]: ...
-    def create_chat_completion(
-        self,
-        messages: Sequence[Json],
-        functions: Sequence[Json] | None = None,
-        function_call: str | Json | None = None,
-        tools: Sequence[Json] | None = None,
-        tool_choice: str | Json | None = None,
-        temperature: float = 0.2,
-        top_p: float = 0.95,
-        top_k: int = 40,
-        min_p: float = 0.05,
-        typical_p: float = 1.0,
-        stream: bool = False,
-        stop: str | Sequence[str] | None = [],
-        seed: int | None = None,
-        response_format: Json | None = None,
-        max_tokens: int | None = None,
-        presence_penalty: float = 0.0,
-        frequency_penalty: float = 0.0,
-        repeat_penalty: float = 1.0,
-        tfs_z: float = 1.0,
-        mirostat_mode: int = 0,
-        mirostat_tau: float = 5.0,
-        mirostat_eta: float = 0.1,
-        model: str | None = None,
-        logits_processor: LogitsProcessors | None = None,
-        grammar: LlamaGrammar | None = None,
-        logit_bias: Mapping[int, float] | None = None,
-        logprobs: bool | None = None,
-        top_logprobs: int | None = None,
-        *,
-        stream_options: Json | None = None,
-        chat_template_kwargs: Json | None = None,
-        parallel_tool_calls: bool | None = None,
-        continue_final_message: bool = False,
-        draft: Draft = AUTO,
-    ) -> Any:
-        """Answers a conversation: OpenAI's chat completion or, with `stream`, its chunks.
-
-        Reasoning comes apart from the answer, as `reasoning_content`. `chat_template_kwargs` are
-        variables for the model's template, such as `enable_thinking`. With
-        `continue_final_message`, the reply goes on from the assistant's last message.
-        """
-        options = _arguments(locals())
-        variables = self.chat_template_kwargs | dict(chat_template_kwargs or {})
-        tools = [{"type": "function", "function": each} for each in functions or ()] or tools
-        needs_template = tools or variables or continue_final_message or not is_plain(messages)
-        with self._lock.hold():
-            if not (template := self._uses_own_template(needs_template) and self._own_template()):
-                return self._handlers.chat(self, options | {"chat_template_kwargs": variables})
-            conversation = ChatRequest(
-                template,
-                messages,
-                tools=tools or (),
-                tool_choice=function_call or tool_choice or "auto",
-                parallel=parallel_tool_calls,
-                response_format=response_format,
-                grammar=grammar,
-                variables=variables,
-                continue_final_message=continue_final_message,
-            )
-            request = self._request(options, (top_logprobs or 0) if logprobs else None)
-            chat = Chat(self._loaded(draft), request, conversation)
-            return self._lock.stream(chat.chunks()) if stream else chat.whole()
-
-    def _own_template(self) -> Template | None:
-        if not self._template and (source := self.metadata.get("tokenizer.chat_template")):
-            self._template = Template(self._model, source)
-        return self._template
-
-    def _uses_own_template(self, needed: object) -> bool:
-        if self.chat_handler:
-            return False
-        # The few templates that llama-cpp-python knows by heart keep its prompts, for plain chat.
-        return self.chat_format == OWN_TEMPLATE or bool(
-            needed and self.chat_format == self._guessed_format
-        )
-
-    def _request(self, options: Json, logprobs: int | None) -> ReplyRequest:
-        return ReplyRequest(
-            self._sampling(options, self._next_seed(options["seed"])),
-            self.model_path if options["model"] is None else options["model"],
-            options["max_tokens"],
-            stop_strings(options["stop"]),
-            logprobs,
-            options.get("stopping_criteria"),
-            wants_usage(options["stream_options"]),
-        )
-
-    def _loaded(self, draft: Draft) -> LoadedModel:
-        return LoadedModel(
-            self._model,
-            self._sequence,
-            self.tokenize,
-            self.detokenize,
-            functools.partial(self._speculate, draft),
-            None if self.cache is None else CachedStates(self),
-            self.spm_infill,
-            self.verbose,
-        )
-
-
-def _arguments(variables: Json) -> dict[str, Any]:
-    """From `locals()`, at the start of a method."""
-    return {k: v for k, v in variables.items() if k not in ("self", "kwargs", "__class__")}
+        """The drafters' counters, also during a reply; all zero without one."""
+        return self._drafters.counter.stats()
 
 
 _KNOWN = {*SETTINGS, *inspect.signature(Llama.__init__).parameters}
-_COMPLETION = inspect.signature(Llama.create_completion)
 # Pickles name the public module, and the rest of llama-cpp-python's layer uses this class.
 Llama.__module__ = LlamaState.__module__ = "llamahybrid"
 for _module in (aliases.LAYER, Stock.__module__):

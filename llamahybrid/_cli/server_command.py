@@ -19,25 +19,28 @@ from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._native import LIBRARY_FOLDER, backends, devices
 from llamahybrid._planning.plan import Planned, load_request, make_plan
 from llamahybrid._replies.templates import with_tool_calls
-from llamahybrid._settings.load import LoadSettings
+from llamahybrid._settings.load import RAM_BYTES_KEY, LoadSettings
 from llamahybrid._store import hub
 
 USUAL_SLOTS = 4
 # These reach the server only as the plan has them, never as typed or from a variable.
-RESPELLED = ("moe_cache", "hf_", "spec_draft_hf_")
+RESPELLED = ("moe_cache", "moe_ram", "hf_", "spec_draft_hf_")
 IN_THE_SERVERS_WORDS: dict[str, list[str]] = {
     "--mmap": ["--load-mode", "mmap"],
     "--no-mmap": ["--load-mode", "none"],
     "--no-moe-cache-hybrid": [],
     "--moe-cache-profile none": [],
 }
+# By default the server keeps up to 8 GiB of earlier prompts, and many checkpoints.
+WHEN_RAM_IS_SHORT = {"cache_ram": ["--cache-ram", "512"], "checkpoints": ["--ctx-checkpoints", "8"]}
 
 
 def _given(args: argparse.Namespace) -> LoadSettings:
     given = setting_flags.given(args).but(embedding=args.embeds)
     if args.load_mode:
         given = given.but(use_mmap=args.load_mode == "auto" or "mmap" in args.load_mode)
-    if given.moe_cache_mib and given.moe_cache_cpu_share is None and not given.tunes_hybrid:
+    needs_hybrid = given.tunes_hybrid or given.ram_bytes
+    if given.moe_cache_mib and given.moe_cache_cpu_share is None and not needs_hybrid:
         return given.with_defaults(moe_cache_hybrid=False)  # as a size alone is to llama-server
     return given
 
@@ -109,6 +112,10 @@ def _arguments(typed: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         for name, value in settings.arguments().items()
         if name.startswith(RESPELLED) or value != getattr(given, name)
     }
+    if new.pop("moe_ram_mib", None):
+        added += ["--override-kv", f"{RAM_BYTES_KEY}=int:{settings.ram_bytes}"]
+        for name, words in WHEN_RAM_IS_SHORT.items():
+            added += [] if getattr(args, name) else words
     kept = [  # the server aborts on a very large count
         setting_flags.spell({name: int(group[1])})[0]
         if name == "n_cpu_moe" and group[1:]

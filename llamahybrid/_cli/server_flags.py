@@ -21,6 +21,9 @@ VALUES = {
     "parallel": ("-np --parallel", "N_PARALLEL"),
     "template": ("--chat-template --chat-template-file", "CHAT_TEMPLATE CHAT_TEMPLATE_FILE"),
     "mmproj": ("-mm --mmproj", "MMPROJ"),
+    "alias": ("-a --alias", "ALIAS"),
+    "cache_ram": ("-cram --cache-ram", "CACHE_RAM"),
+    "checkpoints": ("-ctxcp --ctx-checkpoints --swa-checkpoints", "CTX_CHECKPOINTS"),
     "load_mode": ("-lm --load-mode", "LOAD_MODE"),
     "by_hand": (
         "-ot --override-tensor -dev --device -sm --split-mode -fit --fit",

@@ -11,6 +11,7 @@ from llamahybrid._llama_cpp.llama_grammar import LlamaGrammar
 from llamahybrid._settings.draft_config import DraftConfig
 
 Json = Mapping[str, Any]
+Tool = Json | Callable[..., Any]
 Draft = DraftConfig | StrPath | Callable[..., Any] | None
 LogitsProcessors = Sequence[Callable[[Tokens, Floats], Floats]]
 StoppingCriteria = Callable[[Tokens, Floats], bool]
@@ -62,11 +63,14 @@ class CompletionOptions(ReplyOptions, total=False):
 class ChatOptions(ReplyOptions, total=False):
     functions: Sequence[Json] | None
     function_call: str | Json | None
-    tools: Sequence[Json] | None
-    tool_choice: str | Json | None
-    response_format: Json | None
+    tools: Sequence[Tool] | None
+    tool_choice: str | Tool | None
+    response_format: Json | type | None
     logprobs: bool | None
     top_logprobs: int | None
     chat_template_kwargs: Json | None
     parallel_tool_calls: bool | None
     continue_final_message: bool
+    max_completion_tokens: int | None
+    reasoning_effort: str | None
+    thinking_budget_tokens: int | None

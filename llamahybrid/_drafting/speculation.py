@@ -21,6 +21,14 @@ class DraftStats:
     accepted_by_position: tuple[int, ...]
     drafted_by_position: tuple[int, ...]
 
+    def __str__(self) -> str:
+        if not self.drafted:
+            return "no drafts"
+        return (
+            f"{self.accepted / self.drafted:.0%} of {self.drafted:,} drafted tokens accepted, "
+            f"{1 + self.accepted / self.steps:.2f} tokens a step"
+        )
+
 
 class DraftCounter:
     def __init__(self) -> None:

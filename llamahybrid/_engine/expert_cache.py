@@ -38,6 +38,22 @@ class CacheStats(_Counts):
     slots: int
     device_bytes: int
     layers: tuple[LayerStats, ...]  # of the hybrid cache alone
+    disk_reads: int = 0  # experts that were needed, and were in neither VRAM nor RAM
+    disk_bytes: int = 0  # with what was read ahead
+    ram_bytes: int = 0  # for experts, if the rest are on disk
+
+    def __str__(self) -> str:
+        on_gpu = (
+            f"{self.hit_rate:.0%} hits of {self.hits + self.misses:,} uses, "
+            f"{self.slots:,} slots in {self.device_bytes >> 20:,} MiB of VRAM, "
+            f"{self.uploaded_bytes >> 20:,} MiB uploaded"
+        )
+        on_disk = (
+            f"{self.ram_bytes >> 20:,} MiB of RAM, {self.disk_reads:,} misses, "
+            f"{self.disk_bytes >> 20:,} MiB from disk"
+        )
+        parts = [on_gpu] * bool(self.slots) + [on_disk] * bool(self.ram_bytes)
+        return "; ".join(parts) or "no cache"
 
 
 def cache_stats(ctx: int) -> CacheStats:
@@ -54,6 +70,9 @@ def cache_stats(ctx: int) -> CacheStats:
         total.slots,
         total.device_bytes,
         tuple(layers),
+        total.disk_reads,
+        total.disk_bytes,
+        total.ram_bytes,
     )
 
 

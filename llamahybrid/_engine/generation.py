@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 from llamahybrid._engine.sampler import Sampler
-from llamahybrid._engine.sequence import TokenSequence
+from llamahybrid._engine.sequence import Logits, TokenSequence
 
 
 class Speculation:
@@ -66,7 +66,7 @@ def generate(
             draft = speculation.step(token, n_left)
 
 
-def should_stop(criteria: Any, sequence: TokenSequence) -> bool:
+def should_stop(criteria: Any, sequence: Logits) -> bool:
     if criteria is None:
         return False
     return bool(criteria(sequence.tokens[: sequence.length], sequence.logits().copy()))

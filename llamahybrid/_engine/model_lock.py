@@ -9,6 +9,7 @@ import time
 from collections.abc import Generator, Iterator
 from typing import Any, TypeVar
 
+from llamahybrid._engine.cancellation import check_cancellation
 from llamahybrid._native.model import CLOSED
 
 Item = TypeVar("Item")
@@ -24,6 +25,7 @@ class ModelLock:
 
     def __init__(self) -> None:
         self.mutex = threading.RLock()
+        self.lifetime = threading.RLock()  # keeps the model open, while others may use it
         self.closed = False
         self.fork_obstacle, self._process = "", os.getpid()
         self._depth = 0
@@ -38,6 +40,7 @@ class ModelLock:
             )
         while True:
             with self.mutex:
+                check_cancellation()
                 if self.closed:
                     raise RuntimeError(CLOSED)
                 if self._depth or not self._claimed_by_another(stream):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from llamahybrid._engine.sequence import TokenSequence
+from llamahybrid._engine.sequence import Logits
 from llamahybrid._native import bridge, ffi, with_native_errors
 from llamahybrid._native.model import Model
 from llamahybrid._settings.sampling import SamplingParams
@@ -19,10 +19,12 @@ def _settings(params: SamplingParams, n_vocab: int) -> dict[str, Any]:
     biases = {int(token): float(bias) for token, bias in (params.logit_bias or {}).items()}
     if wrong := [token for token in biases if not 0 <= token < n_vocab]:
         raise ValueError(f"logit_bias names {wrong[0]}, and the vocabulary has {n_vocab} tokens")
+    budget = params.thinking_budget_tokens
     return {name: float(value) for name, value in params.numbers().items()} | {
         "seed": params.seed % 2**32,
         "last_n": params.last_n,
         "logit_bias": [(token, min(max(bias, -HUGE), HUGE)) for token, bias in biases.items()],
+        "thinking_budget_tokens": -1 if budget is None else int(budget),
         "grammar": params.grammar._grammar if params.grammar else "",
     }
 
@@ -41,7 +43,7 @@ class Sampler:
             list(processors) if hasattr(processors, "__iter__") else [processors]
         )
 
-    def draw(self, sequence: TokenSequence, position: int | None = None) -> int:
+    def draw(self, sequence: Logits, position: int | None = None) -> int:
         """The token after this position; by default, after the last."""
         if not self._processors:
             return self._draw(sequence, position)
@@ -62,7 +64,7 @@ class Sampler:
         finally:
             logits[:] = raw
 
-    def _draw(self, sequence: TokenSequence, position: int | None) -> int:
+    def _draw(self, sequence: Logits, position: int | None) -> int:
         row = sequence.row(position)
         with with_native_errors(ValueError):
             if (token := bridge.lh_sample(self._handle, sequence.pointer, row)) < 0:

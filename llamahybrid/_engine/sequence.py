@@ -8,8 +8,9 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import numpy.typing as npt
 
+from llamahybrid._engine.cancellation import check_cancellation
 from llamahybrid._engine.checkpoints import Checkpoint, Checkpoints
-from llamahybrid._native import as_pointer, ffi, lib, llama, with_native_errors
+from llamahybrid._native import as_pointer, ffi, lib, llama, text, with_native_errors
 from llamahybrid._native.model import CLOSED
 from llamahybrid._settings.limits import OFFLOAD_BATCH
 
@@ -25,6 +26,20 @@ class Follower(Protocol):
     def decoded(self, position: int, tokens: Tokens) -> None: ...
 
     def rewound(self, position: int) -> None: ...
+
+
+class Logits(Protocol):
+    """What a token is drawn from: `tokens[:length]`, and the model's logits after them."""
+
+    tokens: Tokens
+    length: int
+
+    @property
+    def pointer(self) -> Any: ...
+
+    def row(self, position: int | None = None) -> int: ...
+
+    def logits(self, position: int | None = None) -> Floats: ...
 
 
 def shared_prefix(a: npt.ArrayLike, b: npt.ArrayLike) -> int:
@@ -56,6 +71,7 @@ class TokenSequence:
             lib.LH_RESERVED_OUTPUTS if context.params.moe_cache_size else self.n_batch
         )
         self.prompt_length = 0  # of the last prompt, to show progress by
+        self.n_reused = 0  # of its tokens
         self._batch_start = 0
         self._with_logits = range(0)  # positions
 
@@ -96,10 +112,16 @@ class TokenSequence:
 
     def logits(self, position: int | None = None) -> Floats:
         """llama.cpp's own array, valid until the next decode."""
-        row = llama.llama_get_logits_ith(self.ctx, self.row(position))
-        if not row:
+        return self.logits_in(self.row(position))
+
+    def logits_in(self, row: int) -> Floats:
+        if not (values := llama.llama_get_logits_ith(self.ctx, row)):
             raise ValueError("this model gives no logits")
-        return np.ctypeslib.as_array(row, (self.n_vocab,))
+        return np.ctypeslib.as_array(values, (self.n_vocab,))
+
+    def forget_logits(self) -> None:
+        self._with_logits = range(0)
+        self.version += 1
 
     def set_length(self, length: int) -> None:
         """For programs that cut the sequence short, or have added to the memory themselves."""
@@ -119,10 +141,12 @@ class TokenSequence:
             and self.has_logits(shared - 1)
             and self._n_held() >= shared
         ):
+            self.n_reused = shared
             return
         self.checked(prompt[shared:], after=shared)
         self.prompt_length = len(prompt)
         self.rewind(min(shared, len(prompt) - 1))
+        self.n_reused = self.length
         if self.recurrent or self._window:
             # Counted from here, so that they cut no batch in two.
             interval = max(CHECKPOINT_INTERVAL, self.n_batch)
@@ -218,8 +242,7 @@ class TokenSequence:
             "all" if self.scores is not None else outputs
         ]
         self.tokens[start:end] = tokens
-        self._with_logits = range(0)
-        self.version += 1
+        self.forget_logits()
         self._run(start, tokens, first_output)
         self._batch_start, self._with_logits = start, range(first_output, end)
         if self.scores is not None:
@@ -231,8 +254,15 @@ class TokenSequence:
     def _run(self, position: int, tokens: Tokens, first_output: int) -> None:
         array = ffi.from_buffer("int32_t[]", tokens)
         batch = ffi.new("struct lh_batch *", (len(array), position, first_output - position, array))
+        self.run(lib.lh_run_batch, batch)
+
+    def run(self, function: Callable[..., int], *arguments: Any) -> None:
+        """One of the library's ways to decode."""
+        check_cancellation()
         with with_native_errors(RuntimeError):
-            if status := lib.lh_run_batch(self.pointer, batch):
+            if status := function(self.pointer, *arguments):
+                if failure := text(lib.lh_disk_failure(self.pointer)):
+                    raise OSError(failure)
                 raise RuntimeError(f"llama_decode returned {status}")
 
     def keep_scores(self) -> Floats:

@@ -26,7 +26,7 @@ def _end_openmp_threads() -> Any:
     return None
 
 
-def obstacle(*, on_gpu: bool) -> str:
+def obstacle(*, on_gpu: bool, has_readers: bool) -> str:
     """Why a model that has just been loaded would not work after a fork; empty if it would."""
     has_openmp = _end_openmp_threads()
-    return "its GPU" if on_gpu else "" if has_openmp else "its threads"
+    return "its GPU" if on_gpu else "" if has_openmp and not has_readers else "its threads"

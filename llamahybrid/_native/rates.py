@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from llamahybrid._formats.files import StrPath
 from llamahybrid._formats.tensor_data import Type
 from llamahybrid._native import as_pointer, devices, ffi, lib, with_native_errors
 
@@ -53,6 +55,14 @@ def measure_cpu(
         if not lib.lh_measure_cpu(n_threads, n_tokens, n_missed, *types, rounds, n_rounds):
             raise RuntimeError("cannot measure the CPU")
     return [_from_struct(CpuRates, measured) for measured in rounds]
+
+
+def measure_disk(path: StrPath) -> float:
+    """GB/s, for reads of an expert's size from all over the file."""
+    with with_native_errors(OSError):
+        if not (gbps := lib.lh_measure_disk(os.fsencode(path))):
+            raise OSError("cannot measure the disk")
+    return float(gbps)
 
 
 def measure_gpu(gpu: devices.Gpu, n_threads: int = 1) -> GpuRates:

@@ -47,6 +47,10 @@ class Layout:
     cache_bytes: int = 0
     n_cpu_layers: int = 0  # those that run on the CPU altogether
     pinned: bool = False
+    ram_bytes: int = 0  # for experts, if the rest stay on disk
+
+    def host_expert_bytes(self, facts: ModelFacts) -> int:
+        return sum(facts.expert_bytes[: max(self.n_host_layers, self.n_cpu_layers)])
 
 
 def hit_rate(facts: ModelFacts, resident: float) -> float:
@@ -65,6 +69,14 @@ def expected_hits(facts: ModelFacts, layout: Layout) -> float:
     """Of the layers whose experts are in RAM."""
     in_ram = sum(facts.expert_bytes[: layout.n_host_layers])
     return hit_rate(facts, layout.cache_bytes / in_ram) if in_ram else 0
+
+
+def disk_bytes(facts: ModelFacts, layout: Layout) -> float:
+    """For a token. VRAM and RAM hold different experts."""
+    if not (layout.ram_bytes and (experts := layout.host_expert_bytes(facts))):
+        return 0
+    hits = hit_rate(facts, (layout.ram_bytes + layout.cache_bytes) / experts)
+    return experts * facts.used_share * (1 - hits)
 
 
 def token_seconds(facts: ModelFacts, rates: Rates, layout: Layout) -> float:

@@ -52,6 +52,7 @@ def filled_in(request: LoadRequest, machine: Machine) -> LoadSettings:
         n_ubatch=USUAL_BATCH,
         n_threads=machine.n_threads,
         n_threads_batch=machine.n_threads,
+        use_mmap=False if given.ram_bytes else None,
         flash_attn=quantised if quantised or not on_gpu else None,  # the dry run asks the devices
     )
 

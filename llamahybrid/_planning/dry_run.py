@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from llamahybrid._drafting import drafters, network
 from llamahybrid._drafting.source import Source
-from llamahybrid._engine import expert_cache
+from llamahybrid._engine import expert_cache, parallel
 from llamahybrid._formats.gguf_facts import ModelFacts
 from llamahybrid._llama_cpp import _internals
 from llamahybrid._llama_cpp.llama import Llama as Stock
@@ -42,6 +42,7 @@ class MemoryUse:
     flash_attn: bool
     why_cache_is_idle: str = ""
     cache_slots: int = 0
+    reads_from_disk: bool = False
 
     @property
     def vram(self) -> int:
@@ -77,10 +78,10 @@ class _DryRun(Stock):  # type: ignore[misc]
         self._settings = settings.but(moe_cache_profile=False)
         self._drafter = request.drafter if settings.draft else None
         kv_overrides = {**overrides, **(settings.kv_overrides or {})} or None
-        quiet = {"verbose": False, "numa": False, "kv_overrides": kv_overrides}
+        arguments = settings.but(numa=False, kv_overrides=kv_overrides).stock_arguments()
         try:
             with contextlib.suppress(_MeasuredError), with_native_errors(ValueError):
-                super().__init__(request.path, **settings.arguments() | quiet)
+                super().__init__(request.path, **arguments, verbose=False)
         finally:
             self.close()
 
@@ -94,6 +95,7 @@ class _DryRun(Stock):  # type: ignore[misc]
         if self._settings.flash_attn is None:
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_AUTO
         drafters.prepare_context(params, self._drafter, self._request.draft_config)
+        parallel.prepare_context(params, self._settings, model.model)
         self._request.prepare_context(params)
         with expert_cache.cache_for_new_context(self._settings, params):
             context = _internals.LlamaContext(model=model, params=params)
@@ -112,6 +114,7 @@ class _DryRun(Stock):  # type: ignore[misc]
             lib.lh_uses_flash_attention(pointer),
             text(lib.lh_why_cache_is_idle(pointer)),
             lib.lh_get_cache_totals(pointer).slots,
+            lib.lh_reads_from_disk(pointer),
         )
         raise _MeasuredError
 

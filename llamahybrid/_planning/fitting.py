@@ -95,6 +95,7 @@ class Fitting:
                     facts.n_layer + 1 if n_layers < 0 else min(n_layers, facts.n_layer + 1), -1, -1
                 ),
             )
+        yield "moe_ram_mib", range(int(settings.moe_ram_mib or 0), 0, -64)
         yield "n_cpu_moe", range(settings.n_cpu_moe or 0, facts.n_layer + 1)
         longest = min(settings.n_ctx or facts.number("context_length"), LONGEST_CONTEXT_TRIED)
         yield "n_ctx", range(longest - longest % CONTEXT_STEP, 0, -CONTEXT_STEP)

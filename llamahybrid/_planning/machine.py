@@ -8,13 +8,16 @@ import os
 import platform
 import statistics
 from dataclasses import dataclass
+from pathlib import Path
 
+from llamahybrid._formats.files import StrPath
 from llamahybrid._native import backends, devices, nvidia, rates
 from llamahybrid._planning import hardware
 from llamahybrid._planning.costs import Rates
 from llamahybrid._store import measurements
 
 PROMPT_TOKENS = 16  # that share an expert
+LEAST_TO_MEASURE = 1 << 30  # a smaller file may lie in the drive's own cache
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Machine:
     gpus: list[devices.Gpu]
     n_threads: int
     ram: hardware.Ram
+    given_disk_gbps: float | None = None
 
     @classmethod
     def here(cls, rpc_servers: str | None = None, n_threads: int | None = None) -> Machine:
@@ -40,6 +44,18 @@ class Machine:
         ):
             return Rates(**known)
         return self.probe()
+
+    def disk_gbps(self, path: StrPath) -> float:
+        """Of the drive that holds this file."""
+        if self.given_disk_gbps:
+            return self.given_disk_gbps
+        drive = [platform.node(), Path(path).stat().st_dev]
+        known = measurements.recall("disk", drive).get("gbps")
+        if not (isinstance(known, float) and known > 0):
+            known = rates.measure_disk(path)
+            if Path(path).stat().st_size >= LEAST_TO_MEASURE:
+                measurements.remember("disk", drive, {"gbps": known})
+        return known
 
     def probe(self) -> Rates:
         rounds = rates.measure_cpu(self.n_threads, n_rounds=5)

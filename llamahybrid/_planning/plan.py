@@ -96,16 +96,25 @@ def make_plan(request: LoadRequest, machine: Machine | None = None) -> Planned:
             "the hybrid cache has nothing to hold: it needs layers that run on a GPU "
             "(n_gpu_layers, -ngl) with their experts in host memory (n_cpu_moe, --n-cpu-moe)"
         )
-    if choice.layout.kind == HYBRID:
+    is_hybrid, on_disk = choice.layout.kind == HYBRID, bool(choice.layout.ram_bytes)
+    if not is_hybrid:
+        if settings.moe_cache_upload_mib is not None or (settings.tunes_hybrid and not on_disk):
+            unused = "its upload budget is" if on_disk else "its profile and its upload budget are"
+            notes.append(f"there is no hybrid cache, so {unused} not used")
+        settings = settings.but(moe_cache_upload_mib=None)
+    if is_hybrid or on_disk:
         profile = settings.moe_cache_profile
         path = profile is not False and os.fspath(named_profiles.path_of(profile, request.facts))
         settings = settings.but(moe_cache_profile=path)
     else:
-        if settings.tunes_hybrid:
-            notes.append(
-                "there is no hybrid cache, so its profile and its upload budget are not used"
-            )
-        settings = settings.but(moe_cache_profile=None, moe_cache_upload_mib=None)
+        settings = settings.but(moe_cache_profile=None)
+    if given.ram_bytes and not on_disk:
+        has_experts = choice.layout.host_expert_bytes(request.facts)
+        cause = (
+            "llama.cpp's own ops must run these experts" if has_experts else "no experts are in RAM"
+        )
+        notes.append(f"moe_ram_mib is not used, as {cause}")
+        settings = settings.but(moe_ram_mib=None)
     if (
         choice.layout.kind in CACHES
     ):  # a size alone means one cache to Python, the other to the server
@@ -128,9 +137,15 @@ def make_plan(request: LoadRequest, machine: Machine | None = None) -> Planned:
     memory["host"] = _in_mib(choice.needs.host, 0, machine.ram.available)
     could_pin = given.use_mmap is None and not given.rpc_servers
     unpinned = choice.layout.kind == HYBRID and could_pin and not choice.layout.pinned
+    reason = choice.reason
+    if on_disk:
+        experts_mib = choice.layout.host_expert_bytes(request.facts) // MIB
+        reason += f"; {experts_mib:,} MiB of experts are read from disk, through {settings.moe_ram_mib:,g} MiB of RAM"
+    elif unpinned:
+        reason += "; RAM is too short to pin the experts, which slows prompts"
     plan = Plan(
         choice.layout.kind,
-        choice.reason + "; RAM is too short to pin the experts, which slows prompts" * unpinned,
+        reason,
         settings.arguments(),
         memory,
         tuple(notes),

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llamahybrid._planning import costs, defaults
+from llamahybrid._planning import costs, defaults, disk_tier
 from llamahybrid._planning.costs import (
     ALL_GPU,
     CACHES,
@@ -72,6 +72,9 @@ class Planner:
         ]
 
     def choose(self) -> Choice:
+        return self.with_disk_tier(self._choose_placement())
+
+    def _choose_placement(self) -> Choice:
         asked, facts = self.given, self.facts
         if asked.wants_cache and not any(facts.expert_bytes):
             raise ValueError(
@@ -113,6 +116,26 @@ class Planner:
             self._cache_would_idle = True
             choice = self.fitted(self.options()[0], f"no cache can serve this model, as {obstacle}")
         return dataclasses.replace(self._with_large_batch(choice), is_from_options=True)
+
+    def with_disk_tier(self, choice: Choice) -> Choice:
+        """If the experts that the GPU leaves do not fit the RAM."""
+        experts = choice.layout.host_expert_bytes(self.facts)
+        others = disk_tier.beside_experts(choice.needs.host, experts)
+        size = disk_tier.ram_bytes(self.request, self.machine.ram, others, experts)
+        if not size or self.given.ram_bytes or choice.layout.kind in (UPLOAD_CACHE, CPU_SHARE):
+            return choice
+        # Mapped, the other weights would compete with the experts for the RAM.
+        settings = choice.settings.but(moe_ram_mib=size // MIB, use_mmap=bool(self.given.use_mmap))
+        tiered = self._choice(settings, choice.reason)
+        if not tiered.needs.reads_from_disk:
+            return choice
+        return dataclasses.replace(tiered, is_from_options=choice.is_from_options)
+
+    def _ram_for(self, n_host_layers: int) -> int:
+        sizes = self.facts.expert_bytes
+        others = disk_tier.beside_experts(self._fitting.needs(self._base).host, sum(sizes))
+        experts = sum(sizes[:n_host_layers])
+        return disk_tier.ram_bytes(self.request, self.machine.ram, others, experts)
 
     def _without_experts(self) -> Choice:
         return self._shrunk_to_fit(
@@ -175,7 +198,12 @@ class Planner:
         )
 
     def seconds(self, layout: Layout) -> float:
-        return costs.token_seconds(self.facts, self.machine.rates, layout)
+        in_memory = costs.token_seconds(self.facts, self.machine.rates, layout)
+        return in_memory + self.disk_seconds(layout)
+
+    def disk_seconds(self, layout: Layout) -> float:
+        size = costs.disk_bytes(self.facts, layout)
+        return size and size / costs.GIGA / self.machine.disk_gbps(self.request.path)
 
     def _kinds(self) -> list[str]:
         asked = self.given
@@ -204,19 +232,22 @@ class Planner:
         if (given := self.given.n_cpu_moe) is not None:
             counts = range(given, given + 1)
         if kind == SPLIT:
-            yield Layout(SPLIT, counts[0])
+            yield Layout(SPLIT, counts[0], ram_bytes=self._ram_for(counts[0]))
             return
         least = LEAST_CACHED_TOKENS * self.facts.used_share * sum(set(sizes))
         for count in counts:
             in_ram = sum(sizes[:count])
             mib = int(min(room - sum(sizes[count:]), in_ram + least + MIB) // MIB)
             pinned = kind in (UPLOAD_CACHE, HYBRID) and self.can_pin(count)
-            if in_ram and mib * MIB >= least:
-                yield Layout(kind, count, mib * MIB, pinned=pinned)
+            ram_bytes = self._ram_for(count)
+            if in_ram and mib * MIB >= least and (kind == HYBRID or not ram_bytes):
+                yield Layout(
+                    kind, count, mib * MIB, pinned=pinned and not ram_bytes, ram_bytes=ram_bytes
+                )
 
     def can_pin(self, n_host_layers: int) -> bool:
-        if self.given.use_mmap is not None:
-            return not self.given.use_mmap
+        if self.given.use_mmap is not None or self.given.ram_bytes:
+            return not (self.given.use_mmap or self.given.ram_bytes)
         in_ram = sum(self.facts.expert_bytes[:n_host_layers])
         most = self.machine.ram.available * PINNED_SHARE
         if sys.platform == "win32":  # whose driver pins half of the RAM at most
@@ -286,7 +317,7 @@ class Planner:
         if settings.cache_bytes:
             stock_cache = CPU_SHARE if settings.moe_cache_cpu_share else UPLOAD_CACHE
             kind = HYBRID if settings.hybrid else stock_cache
-        layout = Layout(
-            kind, n_host, settings.cache_bytes, n_cpu_layers, settings.use_mmap is False
-        )
+        ram_bytes = settings.ram_bytes * needs.reads_from_disk
+        pinned = settings.use_mmap is False and not ram_bytes
+        layout = Layout(kind, n_host, settings.cache_bytes, n_cpu_layers, pinned, ram_bytes)
         return Choice(layout, settings.with_defaults(flash_attn=needs.flash_attn), needs, reason)

@@ -42,7 +42,7 @@ class Chat:
         stops = StopStrings(facts["stops"], asked.stop, self._session.answer_start)
         self._include_usage = asked.include_usage
         sampling = dataclasses.replace(asked.sampling, grammar=request.grammar)
-        self._reply = Reply(
+        self.reply = Reply(
             llm,
             prompt,
             dataclasses.replace(asked, sampling=sampling),
@@ -70,7 +70,7 @@ class Chat:
             "logprobs": _logprobs(pieces),
             "finish_reason": self._finish_reason(),
         }
-        return self._result("chat.completion", choice) | {"usage": self._reply.usage}
+        return self._result("chat.completion", choice) | self.reply.totals
 
     def chunks(self) -> Generator[Json, None, None]:
         def chunk(
@@ -88,18 +88,18 @@ class Chat:
                 yield chunk(delta, () if index else pieces)
         yield (last := chunk({}, finish_reason=self._finish_reason()))
         if self._include_usage:
-            yield last | {"choices": [], "usage": self._reply.usage}
+            yield last | {"choices": []} | self.reply.totals
 
     def _updates(self, *, streaming: bool) -> Iterator[tuple[list[Json], list[Piece]]]:
         unparsed: list[Piece] = []
         n_parsed = n_unparsed = 0
-        for piece in self._reply.pieces():
+        for piece in self.reply.pieces():
             unparsed.append(piece)
             n_unparsed += len(piece.text)
             if streaming and n_unparsed > n_parsed * PARSE_GROWTH:
                 yield self._parse(unparsed), unparsed
                 unparsed, n_parsed, n_unparsed = [], n_parsed + n_unparsed, 0
-        yield self._parse(unparsed, complete=self._reply.finish_reason == "stop"), unparsed
+        yield self._parse(unparsed, complete=self.reply.finish_reason == "stop"), unparsed
 
     def _parse(self, pieces: Sequence[Piece], *, complete: bool = False) -> list[Json]:
         if not self._verbatim:
@@ -130,11 +130,11 @@ class Chat:
         return delta | {"function_call": call["function"]} if self._named else delta
 
     def _finish_reason(self) -> str:
-        called = self._n_calls and self._reply.finish_reason == "stop"
-        return "tool_calls" if called else self._reply.finish_reason
+        called = self._n_calls and self.reply.finish_reason == "stop"
+        return "tool_calls" if called else self.reply.finish_reason
 
     def _result(self, kind: str, choice: Json) -> Json:
-        header = self._reply.header
+        header = self.reply.header
         return header | {
             "id": f"chat{header['id']}",
             "object": kind,

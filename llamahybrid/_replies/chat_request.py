@@ -9,6 +9,8 @@ from typing import Any
 from llamahybrid._replies import schemas
 from llamahybrid._replies.templates import ChatSession, Template
 
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
 
 def _field(message: Any, name: str) -> Any:
     return message.get(name) if isinstance(message, Mapping) else getattr(message, name, None)
@@ -28,6 +30,24 @@ def is_plain(messages: Sequence[Any]) -> bool:
     )
 
 
+def _effort_variables(effort: str | None, template: Template) -> dict[str, Any]:
+    """As llama-server reads it."""
+    if effort is None:
+        return {}
+    levels = template.abilities["reasoning_effort_levels"]
+    if effort == "none":  # as a level, it would make some templates fail
+        return {"enable_thinking": False} | (
+            {"reasoning_effort": effort} if effort in levels else {}
+        )
+    if effort in template.abilities["reasoning_effort_rejected"] or effort not in (
+        *EFFORTS,
+        *levels,
+    ):
+        known = ", ".join(dict.fromkeys(["none", *(levels or EFFORTS)]))
+        raise ValueError(f"reasoning_effort must be one of {known} for this model, not {effort!r}")
+    return {"reasoning_effort": effort}
+
+
 class ChatRequest:
     def __init__(
         self,
@@ -41,6 +61,7 @@ class ChatRequest:
         grammar: Any = None,
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        reasoning_effort: str | None = None,
     ) -> None:
         needs_calls = tools or (isinstance(messages, Sequence) and any(map(_has_calls, messages)))
         self.template = template.for_tools() if needs_calls else template
@@ -65,7 +86,8 @@ class ChatRequest:
             "response_format": response_format,
             "continue_final_message": bool(continue_final_message),
             "template_kwargs": ({"enable_thinking": False} if self.grammar else {})
-            | dict(variables or {}),
+            | dict(variables or {})
+            | _effort_variables(reasoning_effort, self.template),
         }
 
 

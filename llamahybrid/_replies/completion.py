@@ -80,7 +80,7 @@ class Completion:
             )
             text = spelled + text
         logprobs = self._logprobs(echoed + pieces, 0 if echo else len(prompt))
-        return self._result(text, logprobs, self.reply.finish_reason) | {"usage": self.reply.usage}
+        return self._result(text, logprobs, self.reply.finish_reason) | self.reply.totals
 
     def chunks(self) -> Generator[Json, None, None]:
         offset = len(self._prompt)
@@ -90,7 +90,7 @@ class Completion:
             offset += len(piece.text)
         yield (last := self._result("", None, self.reply.finish_reason))
         if self._request.include_usage:
-            yield last | {"choices": [], "usage": self.reply.usage}
+            yield last | {"choices": []} | self.reply.totals
 
     def _pieces(self) -> Iterator[Piece]:
         for number, piece in enumerate(self.reply.pieces()):

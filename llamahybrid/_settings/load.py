@@ -16,6 +16,7 @@ from llamahybrid._settings.kinds import SWITCH, Kind, number
 
 DEFAULT_UPLOAD_MIB = 16
 ALL_LAYERS = 1024
+RAM_BYTES_KEY = "llamahybrid.moe_ram_bytes"  # see csrc/disk/experts_on_disk.hpp
 TOKENS, MIB = number(1, 1 << 24), number(0, 1 << 30, whole=False)
 REAL, YARN = number(0, 1e30, whole=False), number(-1, 1e30, whole=False)
 
@@ -74,11 +75,16 @@ class LoadSettings:
     moe_cache_profile: StrPath | Literal[False] | None = row(
         kinds.PROFILE, "the profile to start from and save to: a name, a path, or False (`none`)",
         "--moe-cache-profile $MOE_CACHE_PROFILE")
+    moe_ram_mib: float | None = row(
+        MIB, "RAM for experts; the rest are read from disk when they are needed; 0 rules that out",
+        "--moe-ram-mib $MOE_RAM_MIB")
     n_ctx: int | None = row(
         number(0, 1 << 24), "tokens of context; 0 is the model's own", "-c --ctx-size $CTX_SIZE")
     n_batch: int | None = row(TOKENS, "the most tokens in a batch", "-b --batch-size $BATCH")
     n_ubatch: int | None = row(
         TOKENS, "the most tokens computed at once", "-ub --ubatch-size $UBATCH")
+    n_parallel: int | None = row(
+        number(1, 255), "prompts that a batch call decodes together: 16, or 1 where each would take memory")
     n_threads: int | None = row(kinds.THREADS, "threads for decoding", "-t --threads $THREADS")
     n_threads_batch: int | None = row(kinds.THREADS, "threads for prompts", "-tb --threads-batch")
     flash_attn: bool | None = row(SWITCH, "flash attention", "-fa --flash-attn $FLASH_ATTN")
@@ -139,11 +145,14 @@ class LoadSettings:
             object.__setattr__(self, "n_cpu_moe", min(self.n_cpu_moe, ALL_LAYERS))
         if self.moe_cache_hybrid and self.moe_cache_cpu_share:
             raise ValueError("moe_cache_hybrid and moe_cache_cpu_share are different modes")
-        for name in ("moe_cache_hybrid", "moe_cache_cpu_share", "moe_cache_profile"):
+        if self.moe_ram_mib and self.wants_cache and not self.hybrid:
+            raise ValueError("moe_ram_mib works with the hybrid cache, not with llama.cpp's own")
+        needing_cache = ["moe_cache_hybrid", "moe_cache_cpu_share"]
+        for name in needing_cache + ["moe_cache_profile"] * (not self.moe_ram_mib):
             if getattr(self, name) and self.moe_cache_mib == 0:
                 raise ValueError(f"{name} needs a cache, and moe_cache_mib is 0")
         other_mode = self.moe_cache_hybrid is False or self.moe_cache_cpu_share is not None
-        if other_mode and not self.moe_cache_hybrid and self.tunes_hybrid:
+        if other_mode and self.tunes_hybrid and not (self.moe_cache_hybrid or self.moe_ram_mib):
             raise ValueError("moe_cache_profile and moe_cache_upload_mib need the hybrid cache")
 
     @classmethod
@@ -167,6 +176,15 @@ class LoadSettings:
             if field.name != "draft"
             and (value := getattr(self, field.name)) not in (None, field.default)
         }
+
+    def stock_arguments(self) -> dict[str, Any]:
+        """For llama-cpp-python's constructor."""
+        overrides = {RAM_BYTES_KEY: self.ram_bytes} if self.ram_bytes else {}
+        return self.but(kv_overrides=(self.kv_overrides or {}) | overrides or None).arguments()
+
+    @property
+    def ram_bytes(self) -> int:
+        return math.ceil((self.moe_ram_mib or 0) * 2**20)
 
     @property
     def cache_bytes(self) -> int:

@@ -24,7 +24,7 @@ function(llamahybrid_target target)
 endfunction()
 
 # The engine becomes part of libllama, whose internals it uses.
-file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp cache/*.cpp cpu/*.cpp draft/*.cpp probe/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp cache/*.cpp cpu/*.cpp disk/*.cpp draft/*.cpp probe/*.cpp)
 add_library(llamahybrid-engine OBJECT ${engine_sources})
 llamahybrid_target(llamahybrid-engine)
 target_compile_definitions(llamahybrid-engine PRIVATE LLAMA_BUILD LLAMA_SHARED GGML_SHARED)

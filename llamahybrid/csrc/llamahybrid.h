@@ -101,8 +101,17 @@ struct lh_batch {
     bool encode;
 };
 
-// Returns llama_decode's status.
+// A token of one of several sequences.
+struct lh_entry {
+    int32_t token;
+    int32_t sequence;
+    int32_t position;
+    bool is_output;
+};
+
+// Both return llama_decode's status.
 LLAMA_API int lh_run_batch(struct llama_context * ctx, const struct lh_batch * entries);
+LLAMA_API int lh_run_entries(struct llama_context * ctx, const struct lh_entry * entries, int n_entries);
 
 // Hands the heap's free pages back to the system, where the C library would keep them.
 LLAMA_API void lh_trim_heap(void);
@@ -127,6 +136,9 @@ struct lh_cache_totals {
     uint64_t uploaded_bytes;
     uint64_t slots;
     uint64_t device_bytes;
+    uint64_t disk_reads;
+    uint64_t disk_bytes;
+    uint64_t ram_bytes;
 };
 
 struct lh_layer_totals {
@@ -135,11 +147,16 @@ struct lh_layer_totals {
     uint64_t resident;
 };
 
-// All zero without a cache.
+// All zero without a cache. These two may be called while another thread decodes.
 LLAMA_API struct lh_cache_totals lh_get_cache_totals(struct llama_context * ctx);
 
 // False past the last layer, or if the cache is not hybrid.
 LLAMA_API bool lh_get_layer_totals(struct llama_context * ctx, int layer, struct lh_layer_totals * out);
+
+// Whether experts are on disk, and any layer reads them through the RAM cache.
+LLAMA_API bool lh_reads_from_disk(struct llama_context * ctx);
+// Why experts could not be read from disk, or empty.
+LLAMA_API const char * lh_disk_failure(struct llama_context * ctx);
 
 // Saves every open profile that has changed. Safe while other threads decode.
 LLAMA_API void lh_save_profiles(void);
@@ -224,6 +241,8 @@ struct lh_gpu_rates {
 LLAMA_API bool lh_measure_cpu(int n_threads, int n_tokens, int n_missed, int up_type, int down_type, struct lh_cpu_rates * rounds, int n_rounds);
 // The instruction set of our kernels for experts, or "llama.cpp"; null if LLAMAHYBRID_CPU_KERNELS is wrong.
 LLAMA_API const char * lh_cpu_kernels(void);
+// GB/s, by the real clock; 0 on failure.
+LLAMA_API double lh_measure_disk(const char * path);
 LLAMA_API bool lh_measure_gpu(void * device, int n_threads, struct lh_gpu_rates * out);
 
 // The time that this thread has spent in the CPU's splits, counted from the first call for a context.

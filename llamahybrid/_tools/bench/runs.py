@@ -71,7 +71,8 @@ def llama_arguments(settings: Settings) -> Settings:
 
 
 def _as_the_server_does(params: Any) -> None:
-    params.n_outputs_max = 1  # or a large batch would reserve VRAM for every token's logits
+    # Or a large batch would reserve VRAM for every token's logits.
+    params.n_outputs_max = params.n_seq_max = 1
 
 
 class _Timed(Llama):

@@ -42,7 +42,9 @@ def tune(planner: Planner, announce: Callable[[str], object]) -> list[dict[str, 
     rows = [
         Row(
             layout.kind,
-            planner.fitted(layout, "", **changes).settings.but(moe_cache_profile=False).arguments(),
+            planner.with_disk_tier(planner.fitted(layout, "", **changes))
+            .settings.but(moe_cache_profile=False)
+            .arguments(),
         )
         for layout, changes in candidates
     ]

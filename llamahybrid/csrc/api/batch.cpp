@@ -21,14 +21,34 @@ void fill(llama_batch_ext * to, const lh_batch & from) {
     }
 }
 
-} // namespace
+void fill(llama_batch_ext * to, const lh_entry * entries, int n_entries) {
+    for (const lh_entry * entry = entries; entry < entries + n_entries; ++entry) {
+        const llama_pos position[] = { entry->position, entry->position, entry->position, 0 };
+        const int index = llama_batch_ext_add_token(to, entry->sequence, entry->token);
+        if (index < 0) {
+            throw std::runtime_error("the model refuses its input");
+        }
+        llama_batch_ext_set_pos(to, index, position);
+        llama_batch_ext_set_output_logits(to, index, entry->is_output);
+    }
+}
 
-int lh_run_batch(llama_context * ctx, const lh_batch * entries) {
+template <typename... Entries> int run(llama_context * ctx, llama_process_type type, Entries... entries) {
     int status = -1;
     lh::logging_failure([&] {
         const std::unique_ptr<llama_batch_ext, decltype(&llama_batch_ext_free)> batch(llama_batch_ext_init(ctx), llama_batch_ext_free);
-        fill(batch.get(), *entries);
-        status = llama_process(ctx, entries->encode ? LLAMA_PROCESS_TYPE_ENCODE : LLAMA_PROCESS_TYPE_DECODE, batch.get());
+        fill(batch.get(), entries...);
+        status = llama_process(ctx, type, batch.get());
     });
     return status;
+}
+
+} // namespace
+
+int lh_run_batch(llama_context * ctx, const lh_batch * entries) {
+    return run(ctx, entries->encode ? LLAMA_PROCESS_TYPE_ENCODE : LLAMA_PROCESS_TYPE_DECODE, *entries);
+}
+
+int lh_run_entries(llama_context * ctx, const lh_entry * entries, int n_entries) {
+    return run(ctx, LLAMA_PROCESS_TYPE_DECODE, entries, n_entries);
 }

@@ -5,6 +5,8 @@
 #include "failure.hpp"
 #include "log.hpp"
 
+#include <algorithm>
+
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
@@ -18,6 +20,11 @@ struct ThreadPools {
 ggml_threadpool_t new_pool(int n_threads) {
     ggml_threadpool_params params = ggml_threadpool_params_default(n_threads);
     return LH_CPU_FUNCTION(ggml_threadpool_new)(&params);
+}
+
+const lh::RamCache * ram_cache(const llama_context * ctx) {
+    const auto * experts = dynamic_cast<const lh::CpuExperts *>(ctx->get_moe_cache());
+    return experts ? experts->ram_cache() : nullptr;
 }
 
 } // namespace
@@ -84,6 +91,9 @@ lh_memory lh_get_memory(const llama_context * ctx, void * device) {
             sum = { sum.weights + bytes.model, sum.context + bytes.context, sum.compute + bytes.compute };
         }
     }
+    if (const lh::RamCache * ram = ram_cache(ctx); ram && !device) {
+        sum.weights = sum.weights - std::min(sum.weights, ram->size_on_disk()) + ram->size();
+    }
     return sum;
 }
 
@@ -103,7 +113,20 @@ lh_cache_totals lh_get_cache_totals(llama_context * ctx) {
         return {};
     }
     const auto totals = ctx->get_moe_cache()->get_totals();
-    return { totals.hits, totals.misses, totals.uploaded_bytes, totals.slots, totals.device_bytes };
+    const lh::RamCache * ram = ram_cache(ctx);
+    return { totals.hits, totals.misses, totals.uploaded_bytes, totals.slots, totals.device_bytes,
+             ram ? ram->n_misses() : 0, ram ? ram->bytes_read() : 0, ram ? ram->size() : 0 };
+}
+
+bool lh_reads_from_disk(llama_context * ctx) {
+    return ram_cache(ctx) && ram_cache(ctx)->in_graph;
+}
+
+const char * lh_disk_failure(llama_context * ctx) {
+    thread_local std::string text;
+    const std::string failure = ram_cache(ctx) ? ram_cache(ctx)->failure() : "";
+    text = failure.empty() ? "" : failure + "; load the model again";
+    return text.c_str();
 }
 
 bool lh_get_layer_totals(llama_context * ctx, int layer, lh_layer_totals * out) {

@@ -17,5 +17,8 @@ const char * lh_cache_metrics(llama_context * ctx) {
     add("counter", "uploaded_bytes_total", "Bytes of experts uploaded to the cache", totals.uploaded_bytes);
     add("gauge", "slots", "Experts that the cache can hold", totals.slots);
     add("gauge", "bytes", "GPU memory of the cache", totals.device_bytes);
+    add("counter", "disk_reads_total", "Experts that were needed and had to be read from disk", totals.disk_reads);
+    add("counter", "disk_bytes_total", "Bytes of experts read from disk", totals.disk_bytes);
+    add("gauge", "ram_bytes", "RAM for experts, if the rest are on disk", totals.ram_bytes);
     return text.c_str();
 }

@@ -27,6 +27,9 @@ void constrain(common_params_sampling & params, const common_chat_session & sess
     for (const std::string & tag : session.thinking_end_tags()) {
         params.reasoning_budget_end.push_back(common_tokenize(vocab, tag, false, true));
     }
+    if (!params.reasoning_budget_end.empty()) {
+        params.reasoning_budget_forced = params.reasoning_budget_end.front();
+    }
 }
 
 std::vector<llama_sampler *> choosing_steps(const common_json & settings, int n_vocab) {
@@ -56,7 +59,7 @@ size_t count_contenders(const common_params_sampling & params, const common_json
     const double n_kept = number("temperature") == 0 ? 1 : uses_top_k ? number("top_k") : 0;
     const bool may_raise = params.penalty_repeat < 1 || params.penalty_freq < 0 || params.penalty_present < 0 ||
         std::any_of(params.logit_bias.begin(), params.logit_bias.end(), [](const llama_logit_bias & each) { return each.bias > 0; });
-    if (n_kept < 1 || may_raise || params.penalty_last_n < 0 || !common_grammar_value(params.grammar).empty()) {
+    if (n_kept < 1 || may_raise || params.penalty_last_n < 0 || params.reasoning_budget_tokens >= 0 || !common_grammar_value(params.grammar).empty()) {
         return 0;
     }
     const bool penalises = params.penalty_repeat > 1 || params.penalty_freq > 0 || params.penalty_present > 0;
@@ -114,6 +117,7 @@ lh_sampler * new_sampler(const llama_model * model, const common_json & settings
     params.no_perf = true;
     params.samplers = { COMMON_SAMPLER_TYPE_PENALTIES };
     params.penalty_last_n = settings.at("last_n").get<int>();
+    params.reasoning_budget_tokens = settings.at("thinking_budget_tokens").get<int>();
     params.penalty_repeat = float(settings.at("repeat_penalty").get<double>());
     params.penalty_freq = float(settings.at("frequency_penalty").get<double>());
     params.penalty_present = float(settings.at("presence_penalty").get<double>());

@@ -1,8 +1,11 @@
-// A cache of nothing, for a context that has no other: the miss op takes all the experts that run on the CPU.
+#include "cpu_experts.hpp"
+
+#include "disk/ram_cache.hpp"
 #include "expert_layer.hpp"
 #include "factory.hpp"
 #include "llama-graph.h"
 #include "llama-model.h"
+#include "log.hpp"
 
 #include <algorithm>
 
@@ -33,54 +36,56 @@ bool suits_miss_op(const llm_graph_context & g, const llama_moe_cache_layer & la
            std::all_of(small.begin(), small.end(), [](const ggml_tensor * t) { return !t || (in_host_memory(t) && t->type == GGML_TYPE_F32); });
 }
 
-class CpuExperts : public llama_moe_cache {
-public:
-    ggml_tensor * build_whole_layer(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const override {
-        const std::vector<ggml_tensor *> matrices = matrices_of(from);
-        const bool gains = std::any_of(matrices.begin(), matrices.end(), [&](const ggml_tensor * w) { return instruction_set_.own(w->type).dot; });
-        if (!gains || ids->ne[1] == 0 || !suits_miss_op(g, from) || goes_to_a_gpu(g, from.down_exps, ids->ne[1])) {
-            return nullptr;
-        }
-        const auto values = [](const ggml_tensor * tensor) { return static_cast<const float *>(tensor->data); };
-        Layer & layer = layers_[from.down_exps];
-        layer.op = &op_;
-        layer.no_slots.assign(from.down_exps->ne[2], -1);
-        layer.weights = describe_experts(g, from, nullptr, instruction_set_, values);
-        layer.weights.down.bias = from.down_exps_b ? values(from.down_exps_b) : nullptr;
-        ggml_tensor * sum = op_.build(g.ctx0, layer.weights, { from.input, ids, from.weights }, run, &layer);
-        ggml_backend_sched_set_tensor_backend(g.sched, sum, g.backend_cpu);
-        ggml_build_forward_expand(g.gf, sum);
-        return sum;
-    }
-
-    ggml_tensor * get_experts(const ggml_tensor *) const override { return nullptr; }
-    llama_moe_cache_lookup build_lookup(const llm_graph_context &, const llama_moe_cache_layer &, ggml_tensor *) const override { return {}; }
-    bool copy(ggml_backend_t, const ggml_tensor *, ggml_tensor *, ggml_cgraph *) override { return false; }
-    int64_t copy_experts(ggml_backend_t, const ggml_tensor *, ggml_tensor *, int64_t, int64_t) override { return 0; }
-    std::map<ggml_backend_buffer_type_t, size_t> memory_breakdown() const override { return {}; }
-    totals get_totals() const override { return {}; }
-
-private:
-    struct Layer {
-        MissOp * op;
-        ExpertWeights weights;
-        std::vector<int32_t> no_slots;
-    };
-
-    static void run(ggml_tensor * out, int, int n_threads, void * user_data) {
-        const Layer & layer = *static_cast<Layer *>(user_data);
-        layer.op->run(layer.weights, layer.no_slots.data(), out, n_threads);
-    }
-
-    InstructionSet instruction_set_ = chosen_instruction_set();
-    mutable MissOp op_;
-    mutable std::map<const ggml_tensor *, Layer> layers_;
-};
-
 } // namespace
 
-llama_moe_cache_ptr make_cpu_experts() {
-    return std::make_unique<CpuExperts>();
+// Experts on disk never go to a GPU: llama.cpp would take them from the mapping.
+ggml_tensor * CpuExperts::build_whole_layer(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const {
+    const std::vector<ggml_tensor *> matrices = matrices_of(from);
+    const bool on_disk = ram_cache() && ram_cache()->layer_of(from.down_exps) >= 0;
+    const bool gains = std::any_of(matrices.begin(), matrices.end(), [&](const ggml_tensor * w) { return instruction_set_.own(w->type).dot; });
+    if (ids->ne[1] == 0 || !(on_disk || (gains && !goes_to_a_gpu(g, from.down_exps, ids->ne[1])))) {
+        return nullptr;
+    }
+    if (!suits_miss_op(g, from)) {
+        if (on_disk && !g.model.no_alloc() && left_to_the_mapping_.insert(from.il).second) {
+            warn("layer " + std::to_string(from.il) + " needs llama.cpp's own ops, which read its experts through the mapping, outside moe_ram_mib");
+        }
+        return nullptr;
+    }
+    const auto values = [](const ggml_tensor * tensor) { return static_cast<const float *>(tensor->data); };
+    WholeLayer & layer = whole_layers_[from.down_exps];
+    layer.owner = const_cast<CpuExperts *>(this); // llama.cpp builds graphs through a const cache, and runs them through the same
+    layer.no_slots.assign(from.down_exps->ne[2], -1);
+    layer.weights = describe_experts(g, from, nullptr, instruction_set_, values);
+    layer.weights.down.bias = from.down_exps_b ? values(from.down_exps_b) : nullptr;
+    locate(layer.weights);
+    ggml_tensor * sum = miss_op_.build(g.ctx0, layer.weights, { from.input, ids, from.weights }, run, &layer);
+    ggml_backend_sched_set_tensor_backend(g.sched, sum, g.backend_cpu);
+    ggml_build_forward_expand(g.gf, sum);
+    return sum;
+}
+
+void CpuExperts::locate(ExpertWeights & weights) const {
+    if (RamCache * ram = ram_cache(); ram && (weights.ram_layer = ram->layer_of(weights.down.tensor)) >= 0) {
+        weights.ram = ram;
+        ram->in_graph = true;
+    }
+}
+
+bool CpuExperts::disk_has_failed() const {
+    const std::string failure = ram_cache() ? ram_cache()->failure() : "";
+    if (!failure.empty()) {
+        LLAMA_LOG_ERROR("%s\n", failure.c_str());
+    }
+    return !failure.empty();
+}
+
+void CpuExperts::run(ggml_tensor * out, int thread, int n_threads, void * user_data) {
+    const WholeLayer & layer = *static_cast<WholeLayer *>(user_data);
+    layer.owner->miss_op_.run(layer.weights, layer.no_slots.data(), out, n_threads);
+    if (thread == 0 && layer.weights.ram) {
+        layer.owner->routed(layer.weights.ram_layer, MissOp::operand(out, MissOp::IDS));
+    }
 }
 
 bool spares_repacking(const llama_hparams & hparams, const ggml_tensor * weights, ggml_op op, ggml_backend_dev_t device, ggml_backend_buffer_type_t buft) {

@@ -20,8 +20,8 @@ ggml_context_ptr new_context(size_t n_tensors) {
 
 } // namespace
 
-DeviceStore::DeviceStore(const Layout & layout, int gpu, int max_tokens, bool dry_run) :
-    layout_(layout), gpu_(layout.gpus[gpu]) {
+DeviceStore::DeviceStore(const Layout & layout, int gpu, int max_tokens, bool dry_run, RamCache * ram) :
+    layout_(layout), gpu_(layout.gpus[gpu]), feed_(ram ? std::make_unique<UploadFeed>(*ram) : nullptr) {
     create_tensors(gpu);
     device_bytes_ = ggml_backend_alloc_ctx_tensors_from_buft_size(tensors_.get(), gpu_.buft);
     for (int layer : layers_) {
@@ -138,10 +138,14 @@ bool DeviceStore::is_pinned(const ggml_tensor * host) const {
     return ggml_backend_buffer_get_type(host->buffer) == ggml_backend_dev_host_buffer_type(ggml_backend_get_device(gpu_.backend));
 }
 
-void DeviceStore::queue_upload(ExpertId id, int slot) {
+void DeviceStore::queue_upload(ExpertId id, int slot, bool from_disk) {
+    if (from_disk) {
+        feed_->push(id, layout_.layers[id.layer].parts);
+    }
     for (const ggml_tensor * host : layout_.layers[id.layer].parts) {
         const size_t size = host->nb[2];
-        uploads_.push_back({ stand_in(host)->view_src, slot * size, static_cast<const char *>(host->data) + id.expert * size, size, is_pinned(host) });
+        const char * data = from_disk ? nullptr : static_cast<const char *>(host->data) + id.expert * size;
+        uploads_.push_back({ stand_in(host)->view_src, slot * size, data, size, is_pinned(host), from_disk ? feed_.get() : nullptr });
     }
 }
 

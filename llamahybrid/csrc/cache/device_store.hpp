@@ -14,7 +14,7 @@ namespace lh {
 class DeviceStore {
 public:
     // `max_tokens` is the largest batch whose misses the CPU computes. A dry run allocates nothing.
-    DeviceStore(const Layout & layout, int gpu, int max_tokens, bool dry_run);
+    DeviceStore(const Layout & layout, int gpu, int max_tokens, bool dry_run, RamCache * ram);
 
     ggml_backend_t backend() const { return gpu_.backend; }
 
@@ -34,7 +34,7 @@ public:
 
     // Changes reach the device at flush().
     void map(ExpertId id, int slot);
-    void queue_upload(ExpertId id, int slot);
+    void queue_upload(ExpertId id, int slot, bool from_disk);
     void flush(bool in_background);
     Uploader & uploader() { return *uploader_; }
 
@@ -64,6 +64,7 @@ private:
     ggml_backend_buffer_ptr misses_;
     std::vector<size_t> changed_; // offsets into the map
     std::vector<Upload> uploads_;
+    std::unique_ptr<UploadFeed> feed_;
     std::unique_ptr<Uploader> uploader_; // last, so that its copies end before the memory goes
 };
 

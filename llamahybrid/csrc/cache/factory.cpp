@@ -1,5 +1,6 @@
 #include "factory.hpp"
 
+#include "disk_experts.hpp"
 #include "environment.hpp"
 #include "hybrid_cache.hpp"
 #include "llama-cparams.h"
@@ -15,6 +16,7 @@ namespace {
 
 // llama_context_params may not change its layout, so the options travel beside it.
 thread_local std::optional<HybridOptions> chosen_options;
+thread_local std::string chosen_profile;
 
 PromptRates parse_rates(const char * text) {
     std::istringstream numbers(text ? text : "");
@@ -39,7 +41,11 @@ llama_moe_cache_ptr make_moe_cache(const llama_model & model, const llama_cparam
             gpus.push_back({ backends[i], bufts[i] });
         }
     }
-    return std::make_unique<HybridCache>(model, cparams, std::move(gpus), *chosen_options);
+    return std::make_unique<HybridCache>(model, cparams, std::move(gpus), *chosen_options, chosen_profile);
+}
+
+llama_moe_cache_ptr make_cpu_experts(const llama_model & model, const llama_cparams & cparams) {
+    return experts_on_disk(model) ? std::make_unique<DiskExperts>(model, cparams, chosen_profile) : std::make_unique<CpuExperts>();
 }
 
 uint32_t outputs_to_reserve(const llama_moe_cache * cache, const llama_cparams & cparams, uint32_t n_tokens) {
@@ -51,8 +57,9 @@ uint32_t outputs_to_reserve(const llama_moe_cache * cache, const llama_cparams &
 
 void lh_use_options(bool hybrid, float upload_mib, const char * profile) {
     lh::chosen_options.reset();
+    lh::chosen_profile = profile ? profile : "";
     if (hybrid) {
-        lh::chosen_options = lh::HybridOptions{ double(upload_mib) * (1 << 20), lh::parse_rates(lh::environment_variable("LLAMAHYBRID_RATES").c_str()), profile ? profile : "" };
+        lh::chosen_options = lh::HybridOptions{ double(upload_mib) * (1 << 20), lh::parse_rates(lh::environment_variable("LLAMAHYBRID_RATES").c_str()) };
     }
 }
 

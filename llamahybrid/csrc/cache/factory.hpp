@@ -13,7 +13,7 @@ llama_moe_cache_ptr make_moe_cache(const llama_model & model, const llama_cparam
                                    const std::vector<ggml_backend_buffer_type_t> & bufts);
 
 // In place of a cache.
-llama_moe_cache_ptr make_cpu_experts();
+llama_moe_cache_ptr make_cpu_experts(const llama_model & model, const llama_cparams & cparams);
 
 // Whether these are experts that our op reads in place, and `buft` would repack.
 bool spares_repacking(const llama_hparams & hparams, const ggml_tensor * weights, ggml_op op, ggml_backend_dev_t device, ggml_backend_buffer_type_t buft);

@@ -13,6 +13,7 @@ namespace lh {
 namespace {
 
 constexpr size_t LEAST_TO_FILL = 64 << 20; // a smaller cache fills within a few tokens
+constexpr float LEAST_SCORE_TO_READ_BACK = 0.5f; // of an expert that leaves VRAM: a use in the last 70 tokens
 
 double flops_of_a_layer(const llama_model & model) {
     double n_weights = 0;
@@ -26,7 +27,7 @@ double flops_of_a_layer(const llama_model & model) {
 
 } // namespace
 
-HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const HybridOptions & options) :
+HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const HybridOptions & options, const std::string & profile_path) :
     dry_run_(model.no_alloc()),
     frozen_(options.upload_bytes_per_token == 0),
     rates_(options.rates),
@@ -34,6 +35,7 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
     layer_flops_(flops_of_a_layer(model)),
     layout_(plan_layout(model, std::move(gpus), cparams.moe_cache_size)),
     policy_(int(layout_.layers.size()), layout_.n_expert, layout_.pools, options.upload_bytes_per_token),
+    ram_(RamCache::of(model, cparams, policy_)),
     stores_(layout_.gpus.size()) {
     for (int index = 0; index < int(layout_.layers.size()); ++index) {
         layers_.push_back(std::make_unique<Layer>());
@@ -42,9 +44,10 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
         if (layout_.layers[index].pool >= 0) {
             const bool offloaded = cparams.op_offload &&
                 offloads(layout_.gpus[layout_.gpu_of_layer(index)].backend, layout_.layers[index].parts[0], OFFLOAD_BATCH);
-            // With fewer slots the CPU would be left too much, so llama.cpp's own staging takes the batch.
+            layers_.back()->on_disk = ram_ && ram_->layer_of(layout_.layers[index].parts[0]) == index;
+            // With fewer slots the CPU would be left too much, so llama.cpp's own staging takes the batch, unless it would read the mapping.
             layers_.back()->borrows = offloaded && !frozen_ && 2 * layout_.pools[layout_.layers[index].pool].n_slots >= layout_.n_expert;
-            layers_.back()->max_tokens = offloaded && !layers_.back()->borrows ? OFFLOAD_BATCH - 1 : int(cparams.n_ubatch);
+            layers_.back()->max_tokens = offloaded && !layers_.back()->borrows && !layers_.back()->on_disk ? OFFLOAD_BATCH - 1 : int(cparams.n_ubatch);
             attach_layer(index, int(cparams.n_ubatch));
         }
     }
@@ -56,13 +59,15 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
                        double(pool.expert_bytes) / (1 << 20), pool.layers.size(), ggml_backend_name(layers_[pool.layers[0]]->store->backend()),
                        100.0 * pool.n_slots / double(pool.layers.size() * layout_.n_expert));
     }
-    if (!options.profile_path.empty()) {
-        profile_ = std::make_unique<ProfileKeeper>(options.profile_path, ProfileShape{ n_layers(), layout_.n_expert });
+    if (!profile_path.empty()) {
+        profile_ = std::make_unique<ProfileKeeper>(profile_path, ProfileShape{ n_layers(), layout_.n_expert });
         if (auto scores = profile_->load()) {
             swap_now(policy_.start_from(std::move(*scores)));
         }
     }
-    if (!frozen_ && cparams.moe_cache_size >= LEAST_TO_FILL) {
+    if (ram_) {
+        ram_->warm();
+    } else if (!frozen_ && cparams.moe_cache_size >= LEAST_TO_FILL) {
         swap_now(policy_.fill());
     }
 }
@@ -76,7 +81,7 @@ HybridCache::~HybridCache() {
 void HybridCache::attach_layer(int index, int max_tokens) {
     const int gpu = layout_.gpu_of_layer(index);
     if (!stores_[gpu]) {
-        stores_[gpu] = std::make_unique<DeviceStore>(layout_, gpu, max_tokens, dry_run_);
+        stores_[gpu] = std::make_unique<DeviceStore>(layout_, gpu, max_tokens, dry_run_, ram_.get());
     }
     Layer & layer = *layers_[index];
     layer.store = stores_[gpu].get();
@@ -100,14 +105,20 @@ void HybridCache::attach_layer(int index, int max_tokens) {
 void HybridCache::begin_ubatch(const llama_ubatch & ubatch, uint32_t n_outputs) {
     wait_for_uploads();
     map_uploads();
-    unmap_and_queue(policy_.begin_batch(int(ubatch.n_tokens), int(n_outputs)));
+    const std::vector<Swap> swaps = policy_.begin_batch(int(ubatch.n_tokens), int(n_outputs));
+    unmap_and_queue(swaps);
+    for (const Swap & swap : swaps) {
+        if (swap.out.layer >= 0 && layers_[swap.out.layer]->on_disk && policy_.score(swap.out) > LEAST_SCORE_TO_READ_BACK) {
+            ram_->expect(swap.out);
+        }
+    }
     flush(/* in_background */ true);
     for (const auto & layer : layers_) {
         layer->routed.clear();
     }
 }
 
-void HybridCache::end_ubatch() {
+bool HybridCache::end_ubatch() {
     for (const auto & store : stores_) {
         if (store) {
             store->uploader().send_rest();
@@ -123,9 +134,13 @@ void HybridCache::end_ubatch() {
         map_uploads();
     }
     swap_now(policy_.end_batch());
+    if (disk_has_failed()) {
+        return false;
+    }
     if (profile_ && !frozen_) {
         profile_->update(policy_.scores());
     }
+    return true;
 }
 
 void HybridCache::wait_for_uploads() {
@@ -148,7 +163,7 @@ void HybridCache::unmap_and_queue(const std::vector<Swap> & swaps) {
         if (swap.out.layer >= 0) {
             store.map(swap.out, NO_SLOT);
         }
-        store.queue_upload(swap.in, swap.slot);
+        store.queue_upload(swap.in, swap.slot, layers_[swap.in.layer]->on_disk);
         uploaded_bytes_ += layout_.pools[layout_.layers[swap.in.layer].pool].expert_bytes;
     }
 }
@@ -173,10 +188,7 @@ void HybridCache::swap_now(const std::vector<Swap> & swaps) {
 
 void HybridCache::Layer::note_routing(const MissOp::Operand & ids) {
     n_used = int(ids.ne[0]);
-    for (int64_t token = 0; token < ids.ne[1]; ++token) {
-        const int32_t * row = ids.at<int32_t>(token * ids.nb[1]);
-        routed.insert(routed.end(), row, row + n_used);
-    }
+    ids.append_ids(routed);
 }
 
 void HybridCache::Layer::count(const MissOp::Operand & ids) {
@@ -223,7 +235,7 @@ bool HybridCache::Layer::finish_alone(ggml_tensor * op) {
 
 void HybridCache::compute_misses(ggml_tensor * out, int thread, int n_threads, void * steps) {
     Layer & layer = static_cast<Layer &>(*static_cast<HostSteps *>(steps));
-    layer.cache->miss_op_->run(layer.weights, layer.cache->policy_.slots_of(layer.index), out, n_threads);
+    layer.cache->miss_op_.run(layer.weights, layer.cache->policy_.slots_of(layer.index), out, n_threads);
     if (thread == 0) {
         layer.count(MissOp::operand(out, MissOp::IDS));
     }

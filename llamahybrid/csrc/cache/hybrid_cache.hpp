@@ -2,10 +2,9 @@
 // hybrid_cache.cpp has what happens at each batch, and layer_graph.cpp what a layer's graph looks like.
 #pragma once
 
-#include "cpu/miss_op.hpp"
+#include "cpu_experts.hpp"
 #include "device_store.hpp"
 #include "host_steps.hpp"
-#include "llama-moe-cache.h"
 #include "profile_keeper.hpp"
 #include "prompt_share.hpp"
 
@@ -18,7 +17,6 @@ namespace lh {
 struct HybridOptions {
     double upload_bytes_per_token = 0;
     PromptRates rates;
-    std::string profile_path;
 };
 
 struct LayerCounts {
@@ -26,11 +24,12 @@ struct LayerCounts {
     uint64_t misses = 0;
 };
 
-class HybridCache : public llama_moe_cache {
+class HybridCache : public CpuExperts {
 public:
-    HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const HybridOptions & options);
+    HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const HybridOptions & options, const std::string & profile_path);
     ~HybridCache() override;
 
+    ggml_tensor * build_whole_layer(const llm_graph_context & g, const llama_moe_cache_layer & layer, ggml_tensor * ids) const override;
     ggml_tensor * get_experts(const ggml_tensor * w) const override;
     ggml_tensor * on_device(ggml_tensor * tensor) const override;
     llama_moe_cache_lookup build_lookup(const llm_graph_context & g, const llama_moe_cache_layer & layer, ggml_tensor * ids) const override;
@@ -40,12 +39,12 @@ public:
     bool uses_batch_threads(uint32_t n_tokens) const override { return n_tokens >= OFFLOAD_BATCH; }
     void begin_ubatch(const llama_ubatch & ubatch, uint32_t n_outputs) override;
     void count_offloaded(const ggml_tensor * w, const ggml_tensor * ids, const int32_t * data) override;
-    bool copy(ggml_backend_t, const ggml_tensor *, ggml_tensor *, ggml_cgraph *) override { return false; }
     int64_t copy_experts(ggml_backend_t backend, const ggml_tensor * w, ggml_tensor * dst, int64_t expert, int64_t last) override;
-    void end_ubatch() override;
+    bool end_ubatch() override;
 
     std::map<ggml_backend_buffer_type_t, size_t> memory_breakdown() const override;
     totals get_totals() const override;
+    RamCache * ram_cache() const override { return ram_.get(); }
     int n_layers() const { return int(layers_.size()); }
     LayerCounts counts(int layer) const { return layers_[layer]->counts; }
     int n_resident(int layer) const;
@@ -66,6 +65,7 @@ private:
         LayerCounts counts;
         std::set<std::string> obstacles;
         bool in_graph = false;
+        bool on_disk = false;
 
         void note_routing(const MissOp::Operand & ids);
         void count(const MissOp::Operand & ids);
@@ -89,16 +89,15 @@ private:
     void swap_now(const std::vector<Swap> & swaps);
 
     bool dry_run_, frozen_;
-    InstructionSet instruction_set_ = chosen_instruction_set();
     PromptRates rates_;
     int last_layer_;
     double layer_flops_; // for one token
     Layout layout_;
     Policy policy_;
+    std::unique_ptr<RamCache> ram_;
     std::vector<std::unique_ptr<DeviceStore>> stores_; // by GPU; null where it caches nothing
     std::vector<std::unique_ptr<Layer>> layers_;
     std::unordered_map<const ggml_tensor *, Layer *> layer_of_;
-    std::unique_ptr<MissOp> miss_op_ = std::make_unique<MissOp>();
     std::unique_ptr<ProfileKeeper> profile_;
     uint64_t uploaded_bytes_ = 0;
 };

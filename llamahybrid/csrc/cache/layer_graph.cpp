@@ -61,6 +61,10 @@ void send_inputs_without_waiting(ggml_tensor ** nodes, int n_nodes) {
 
 } // namespace
 
+ggml_tensor * HybridCache::build_whole_layer(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const {
+    return ram_ && !layer_of_.count(from.down_exps) ? CpuExperts::build_whole_layer(g, from, ids) : nullptr;
+}
+
 ggml_tensor * HybridCache::get_experts(const ggml_tensor * w) const {
     const auto found = layer_of_.find(w);
     return found == layer_of_.end() ? nullptr : found->second->store->stand_in(w);
@@ -133,11 +137,12 @@ std::string HybridCache::why_idle() const {
 // The down bias is absent here: the device adds it for every selected expert, resident or not.
 void HybridCache::describe_weights(Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * hits) const {
     layer.weights = describe_experts(g, from, hits, instruction_set_, [&](const ggml_tensor * tensor) { return layer.small.at(tensor).data(); });
+    locate(layer.weights);
 }
 
 ggml_tensor * HybridCache::build_misses(Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const {
     const MissOp::Operands operands = layer.store->bundle(g.ctx0, layer.index, { from.input, ids, from.weights });
-    ggml_tensor * misses = miss_op_->build(g.ctx0, layer.weights, operands, compute_misses, static_cast<HostSteps *>(&layer));
+    ggml_tensor * misses = miss_op_.build(g.ctx0, layer.weights, operands, compute_misses, static_cast<HostSteps *>(&layer));
     misses->flags |= HAS_HOST_STEPS | STARTS_SPLIT * layer.shares(ids->ne[1]);
     layer.store->place_misses(misses);
     if (ids->ne[1] < OFFLOAD_BATCH) { // each layer's copy keeps its device memory, too much for a large batch

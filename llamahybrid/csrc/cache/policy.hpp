@@ -58,6 +58,7 @@ public:
     // The slot of each expert of the layer, or NO_SLOT.
     const int32_t * slots_of(int layer) const { return &slot_of_[index({ layer, 0 })]; }
     bool in_prompt() const { return in_prompt_; }
+    float score(ExpertId id) const { return scores_[index(id)]; }
     const std::vector<float> & scores() const { return scores_; }
 
 private:

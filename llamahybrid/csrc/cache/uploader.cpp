@@ -66,8 +66,13 @@ void Uploader::wait() {
 
 void Uploader::send(size_t most) {
     while (most > 0 && !unsent_.empty()) {
-        most -= send_chunk(stream_.get(), unsent_.front(), most);
-        if (unsent_.front().size == 0) {
+        Upload & upload = unsent_.front();
+        upload.data = upload.data ? upload.data : upload.feed->front();
+        most -= send_chunk(stream_.get(), upload, most);
+        if (upload.size == 0) {
+            if (upload.feed) {
+                upload.feed->pop();
+            }
             unsent_.pop_front();
         }
     }

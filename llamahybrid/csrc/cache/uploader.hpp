@@ -2,6 +2,7 @@
 // core from the CPU's misses: the caller sends a share whenever it would otherwise wait.
 #pragma once
 
+#include "disk/upload_feed.hpp"
 #include "ggml-cpp.h"
 
 #include <array>
@@ -16,6 +17,7 @@ struct Upload {
     const char * data;
     size_t size;
     bool pinned;
+    UploadFeed * feed = nullptr; // gives the data, when its turn comes
 };
 
 // Pinned if the device has such memory; warns if it has and the driver refuses.

@@ -1,5 +1,6 @@
 #include "miss_op.hpp"
 
+#include "disk/ram_cache.hpp"
 #include "ggml-impl.h"
 #include "tensor_marks.hpp"
 
@@ -13,6 +14,8 @@ namespace {
 // A task's rows stay in the L2 cache while every token of the batch uses them.
 constexpr int64_t MIN_TASK_ROWS = 16, MAX_TASK_ROWS = 128;
 constexpr int TASKS_PER_THREAD = 6;
+constexpr int WAVE_EXPERTS = 8;
+constexpr size_t MAX_USES_OUT_OF_ORDER = 256;
 
 // Where the op's parameters hold operands that are not its sources.
 constexpr size_t VIEWS_INDEX = sizeof(ggml_custom_op_params) / sizeof(int32_t);
@@ -32,12 +35,11 @@ template <typename T> void grow(std::vector<T> & buffer, size_t bytes) {
 }
 
 // out[i][row] = factors[i] * scale * (weights[row] . inputs[i]) + bias[row], the bias times the factor too if `weighs_bias`
-void multiply(const ExpertMatrix & matrix, int expert, int64_t row, int64_t n_rows,
+void multiply(const ExpertMatrix & matrix, int expert, const char * data, int64_t row, int64_t n_rows,
               const void * const * inputs, const float * factors, bool weighs_bias, int n_inputs, float * out) {
     const ggml_tensor * w = matrix.tensor;
     row += matrix.first_row;
-    const char * data = static_cast<const char *>(w->data) + expert * w->nb[2] + row * w->nb[1];
-    matrix.kernel.dot({ w->type, data, w->nb[1], n_rows, w->ne[0] }, inputs, n_inputs, out);
+    matrix.kernel.dot({ w->type, data + row * w->nb[1], w->nb[1], n_rows, w->ne[0] }, inputs, n_inputs, out);
 
     const float * bias = matrix.bias ? matrix.bias + expert * w->ne[1] + row : nullptr;
     for (int i = 0; i < n_inputs; ++i, out += n_rows) {
@@ -60,6 +62,9 @@ ggml_tensor * MissOp::build(ggml_context * ctx, const ExpertWeights & weights, O
     grow(packed_inputs_, 2 * n_tokens * packed_size(input->ne[0]));
     grow(hidden_, n_uses * n_ff * sizeof(float));
     grow(packed_hidden_, n_uses * packed_size(n_ff));
+    if (weights.ram) {
+        grow(products_, std::min(n_uses, MAX_USES_OUT_OF_ORDER) * weights.down.tensor->ne[1] * sizeof(float));
+    }
 
     ggml_tensor * leaf = input->view_src;
     const bool bundled = leaf && leaf->op == GGML_OP_NONE && ids->view_src == leaf && operands[WEIGHTS]->view_src == leaf;
@@ -78,34 +83,118 @@ MissOp::Operand MissOp::operand(const ggml_tensor * out, Role role) {
     return { views[role]->ne, views[role]->nb, static_cast<const char *>(out->src[0]->data) + views[role]->view_offs };
 }
 
+void MissOp::Operand::append_ids(std::vector<int32_t> & to) const {
+    for (int64_t token = 0; token < ne[1]; ++token) {
+        const int32_t * row = at<int32_t>(token * nb[1]);
+        to.insert(to.end(), row, row + ne[0]);
+    }
+}
+
 void MissOp::run(const ExpertWeights & weights, const int32_t * slot_of_expert, ggml_tensor * out, int n_threads) {
-    const int64_t n_ff = weights.down.tensor->ne[0], n_embd = out->ne[0];
-
     preparing_.run(int(out->ne[1]) + 1, [&](int task) {
-        task == 0 ? find_misses(weights, slot_of_expert, out) : pack_input(weights, operand(out, INPUT), task - 1);
+        if (task == 0) {
+            find_misses(weights, slot_of_expert, out);
+            plan_waves(weights);
+            await(weights, waves_[0]);
+        } else {
+            pack_input(weights, operand(out, INPUT), task - 1);
+        }
     });
+    for (int wave = 0; wave < n_waves_; ++wave) {
+        if (wave > 0) {
+            waves_[wave].arriving.run(1, [&](int) { await(weights, waves_[wave]); });
+        }
+        compute(weights, waves_[wave], out, n_threads);
+    }
+    if (n_finished_.fetch_add(1, std::memory_order_acq_rel) == n_threads - 1) {
+        release_before(weights, n_held_);
+        preparing_.reset();
+        for (int wave = 0; wave < n_waves_; ++wave) {
+            for (Stage Wave::*stage : { &Wave::arriving, &Wave::expanding, &Wave::packing, &Wave::contracting }) {
+                (waves_[wave].*stage).reset();
+            }
+        }
+        n_finished_.store(0, std::memory_order_relaxed);
+    }
+}
 
-    const int64_t up_rows = rows_per_task(n_ff * int64_t(missed_.size()), n_threads);
+void MissOp::compute(const ExpertWeights & weights, Wave & wave, ggml_tensor * out, int n_threads) {
+    const int64_t n_ff = weights.down.tensor->ne[0], n_embd = out->ne[0];
+    const int n_experts = wave.end - wave.first;
+
+    const int64_t up_rows = rows_per_task(n_ff * n_experts, n_threads);
     const int tasks_per_expert = count_tasks(n_ff, up_rows);
-    expanding_.run(tasks_per_expert * int(missed_.size()), [&](int task) {
+    wave.expanding.run(tasks_per_expert * n_experts, [&](int task) {
         const int64_t row = task % tasks_per_expert * up_rows;
-        gate_and_up(weights, missed_[task / tasks_per_expert], row, std::min(up_rows, n_ff - row));
+        gate_and_up(weights, missed_[wave.first + task / tasks_per_expert], row, std::min(up_rows, n_ff - row));
     });
 
-    packing_.run(int(uses_.size()), [&](int use) {
-        weights.down.kernel.pack(&hidden_[use * n_ff], packed_hidden(weights, use), n_ff);
+    wave.packing.run(n_experts, [&](int task) {
+        const Missed & missed = missed_[wave.first + task];
+        for (int use = missed.first_use; use < missed.first_use + missed.n_uses; ++use) {
+            weights.down.kernel.pack(&hidden_[use * n_ff], packed_hidden(weights, use), n_ff);
+        }
     });
 
     const int64_t down_rows = rows_per_task(n_embd, n_threads);
-    contracting_.run(count_tasks(n_embd, down_rows), [&](int task) {
-        down(weights, out, task * down_rows, std::min(down_rows, n_embd - task * down_rows));
+    wave.contracting.run(count_tasks(n_embd, down_rows), [&](int task) {
+        down(weights, wave, out, task * down_rows, std::min(down_rows, n_embd - task * down_rows));
     });
+}
 
-    if (n_finished_.fetch_add(1, std::memory_order_acq_rel) == n_threads - 1) {
-        for (Stage * stage : { &preparing_, &expanding_, &packing_, &contracting_ }) {
-            stage->reset();
+// A small batch computes the experts at hand while all the others are read. A large one goes through
+// its experts in the file's order, with the disk a few waves ahead.
+void MissOp::plan_waves(const ExpertWeights & weights) {
+    const int n_missed = int(missed_.size());
+    n_waves_ = n_held_ = n_released_ = 0;
+    out_of_order_ = false;
+    if (weights.ram) {
+        const int window = weights.ram->op_window(weights.ram_layer);
+        if (n_missed <= window && uses_.size() <= MAX_USES_OUT_OF_ORDER) {
+            const auto at_hand = [&](const Missed & missed) { return weights.ram->has({ weights.ram_layer, missed.expert }); };
+            const int n_at_hand = int(std::stable_partition(missed_.begin(), missed_.end(), at_hand) - missed_.begin());
+            out_of_order_ = n_at_hand > 0 && n_at_hand < n_missed;
+            if (out_of_order_) {
+                add_wave(n_at_hand);
+            }
+        } else {
+            for (int size = std::clamp(window / 2, 1, WAVE_EXPERTS), end = size; end < n_missed; end += size) {
+                add_wave(end);
+            }
         }
-        n_finished_.store(0, std::memory_order_relaxed);
+    }
+    add_wave(n_missed);
+}
+
+void MissOp::add_wave(int end) {
+    if (n_waves_ == int(waves_.size())) {
+        waves_.emplace_back();
+    }
+    waves_[n_waves_].first = n_waves_ ? waves_[n_waves_ - 1].end : 0;
+    waves_[n_waves_++].end = end;
+}
+
+void MissOp::await(const ExpertWeights & weights, const Wave & wave) {
+    if (weights.ram) {
+        release_before(weights, wave.first);
+        for (const int end = std::min(int(missed_.size()), wave.first + weights.ram->op_window(weights.ram_layer)); n_held_ < end; ++n_held_) {
+            weights.ram->hold({ weights.ram_layer, missed_[n_held_].expert }, missed_[n_held_].n_uses);
+        }
+    }
+    for (int i = wave.first; i < wave.end; ++i) {
+        Missed & missed = missed_[i];
+        const auto data = [&](const ggml_tensor * w) {
+            return weights.ram ? weights.ram->data({ weights.ram_layer, missed.expert }, w) : static_cast<const char *>(w->data) + missed.expert * w->nb[2];
+        };
+        missed.gate = weights.gate.tensor ? data(weights.gate.tensor) : nullptr;
+        missed.up = data(weights.up.tensor);
+        missed.down = data(weights.down.tensor);
+    }
+}
+
+void MissOp::release_before(const ExpertWeights & weights, int end) {
+    for (; n_released_ < end; ++n_released_) {
+        weights.ram->release({ weights.ram_layer, missed_[n_released_].expert });
     }
 }
 
@@ -128,7 +217,7 @@ void MissOp::find_misses(const ExpertWeights & weights, const int32_t * slot_of_
     int n_uses = 0;
     for (int & next : next_use_) {
         if (next > 0) {
-            missed_.push_back({ n_uses, next });
+            missed_.push_back({ int(&next - next_use_.data()), n_uses, next });
         }
         n_uses += std::exchange(next, n_uses);
     }
@@ -156,38 +245,46 @@ void MissOp::pack_input(const ExpertWeights & weights, const Operand & input, in
     }
 }
 
-void MissOp::gate_and_up(const ExpertWeights & weights, Missed missed, int64_t row, int64_t n_rows) {
+void MissOp::gate_and_up(const ExpertWeights & weights, const Missed & missed, int64_t row, int64_t n_rows) {
     const int64_t n_ff = weights.down.tensor->ne[0];
     float gate[MAX_KERNEL_INPUTS * MAX_TASK_ROWS], up[MAX_KERNEL_INPUTS * MAX_TASK_ROWS];
     for (int first = missed.first_use, end = first + missed.n_uses; first < end; first += MAX_KERNEL_INPUTS) {
         const int n = std::min(MAX_KERNEL_INPUTS, end - first);
-        const auto project = [&](const ExpertMatrix & matrix, float * out) {
+        const auto project = [&](const ExpertMatrix & matrix, const char * data, float * out) {
             const void * inputs[MAX_KERNEL_INPUTS];
             float factors[MAX_KERNEL_INPUTS];
             for (int i = 0; i < n; ++i) {
                 inputs[i] = packed_input(weights, matrix, uses_[first + i].token);
                 factors[i] = weights.weighs_input ? uses_[first + i].weight : 1.0f;
             }
-            multiply(matrix, uses_[first].expert, row, n_rows, inputs, factors, /* weighs_bias */ false, n, out);
+            multiply(matrix, missed.expert, data, row, n_rows, inputs, factors, /* weighs_bias */ false, n, out);
         };
         if (weights.gate.tensor) {
-            project(weights.gate, gate);
+            project(weights.gate, missed.gate, gate);
         }
-        project(weights.up, up);
+        project(weights.up, missed.up, up);
         for (int i = 0; i < n; ++i) {
             weights.activation.apply(weights.gate.tensor ? gate + i * n_rows : nullptr, up + i * n_rows, &hidden_[(first + i) * n_ff + row], n_rows);
         }
     }
 }
 
-// One thread sums all the experts for its rows, in a fixed order.
-void MissOp::down(const ExpertWeights & weights, ggml_tensor * out, int64_t row, int64_t n_rows) {
+// One thread sums all the experts for its rows, in their own order, whichever came first from disk.
+void MissOp::down(const ExpertWeights & weights, const Wave & wave, ggml_tensor * out, int64_t row, int64_t n_rows) {
     const auto rows_of = [&](int token) { return static_cast<float *>(out->data) + token * out->ne[0] + row; };
-    for (int token = 0; token < out->ne[1]; ++token) {
+    const auto kept_rows_of = [&](int use) { return &products_[use * out->ne[0] + row]; };
+    const auto add = [&](int use, const float * values) {
+        float * sums = rows_of(uses_[use].token);
+        for (int64_t r = 0; r < n_rows; ++r) {
+            sums[r] += values[r];
+        }
+    };
+    for (int token = 0; token < out->ne[1] && wave.first == 0; ++token) {
         std::fill_n(rows_of(token), n_rows, 0.0f);
     }
     float products[MAX_KERNEL_INPUTS * MAX_TASK_ROWS];
-    for (const Missed & missed : missed_) {
+    for (int index = wave.first; index < wave.end; ++index) {
+        const Missed & missed = missed_[index];
         for (int first = missed.first_use, end = first + missed.n_uses; first < end; first += MAX_KERNEL_INPUTS) {
             const int n = std::min(MAX_KERNEL_INPUTS, end - first);
             const void * inputs[MAX_KERNEL_INPUTS];
@@ -196,14 +293,18 @@ void MissOp::down(const ExpertWeights & weights, ggml_tensor * out, int64_t row,
                 inputs[i] = packed_hidden(weights, first + i);
                 factors[i] = weights.weighs_input ? 1.0f : uses_[first + i].weight;
             }
-            multiply(weights.down, uses_[first].expert, row, n_rows, inputs, factors, /* weighs_bias */ true, n, products);
+            multiply(weights.down, missed.expert, missed.down, row, n_rows, inputs, factors, /* weighs_bias */ true, n, products);
             for (int i = 0; i < n; ++i) {
-                float * sums = rows_of(uses_[first + i].token);
-                for (int64_t r = 0; r < n_rows; ++r) {
-                    sums[r] += products[i * n_rows + r];
+                if (out_of_order_) {
+                    std::copy_n(products + i * n_rows, n_rows, kept_rows_of(first + i));
+                } else {
+                    add(first + i, products + i * n_rows);
                 }
             }
         }
+    }
+    for (int use = 0; out_of_order_ && wave.first > 0 && use < int(uses_.size()); ++use) {
+        add(use, kept_rows_of(use));
     }
 }
 

@@ -7,9 +7,12 @@
 #include "stage.hpp"
 
 #include <array>
+#include <deque>
 #include <vector>
 
 namespace lh {
+
+class RamCache;
 
 struct ExpertMatrix {
     const ggml_tensor * tensor = nullptr; // [width, rows, n_expert]
@@ -25,6 +28,8 @@ struct ExpertWeights {
     ExpertMatrix down;
     Activation activation;
     bool weighs_input = false; // the router's weight scales the input, not the output
+    RamCache * ram = nullptr;  // where the experts are, unless their tensors have them
+    int ram_layer = -1;
 };
 
 class MissOp {
@@ -39,6 +44,7 @@ public:
         const char * data;
 
         template <typename T> const T * at(size_t offset) const { return reinterpret_cast<const T *>(data + offset); }
+        void append_ids(std::vector<int32_t> & to) const;
     };
 
     // The graph node, [n_embd, n_tokens]. `callback` must call run(). Operands that are views of one
@@ -56,14 +62,26 @@ private:
         float weight;
     };
     struct Missed { // an expert, as a range of uses_
+        int expert;
         int first_use;
         int n_uses;
+        const char * gate = nullptr, * up = nullptr, * down = nullptr;
+    };
+    // Experts that are computed together, as a range of missed_. Later waves are on their way from disk meanwhile.
+    struct Wave {
+        int first = 0, end = 0;
+        Stage arriving, expanding, packing, contracting;
     };
 
     void find_misses(const ExpertWeights & weights, const int32_t * slot_of_expert, ggml_tensor * out);
+    void plan_waves(const ExpertWeights & weights);
+    void add_wave(int end);
+    void await(const ExpertWeights & weights, const Wave & wave);
+    void release_before(const ExpertWeights & weights, int end);
+    void compute(const ExpertWeights & weights, Wave & wave, ggml_tensor * out, int n_threads);
     void pack_input(const ExpertWeights & weights, const Operand & input, int token);
-    void gate_and_up(const ExpertWeights & weights, Missed missed, int64_t row, int64_t n_rows);
-    void down(const ExpertWeights & weights, ggml_tensor * out, int64_t row, int64_t n_rows);
+    void gate_and_up(const ExpertWeights & weights, const Missed & missed, int64_t row, int64_t n_rows);
+    void down(const ExpertWeights & weights, const Wave & wave, ggml_tensor * out, int64_t row, int64_t n_rows);
     char * packed_input(const ExpertWeights & weights, const ExpertMatrix & matrix, int token);
     char * packed_hidden(const ExpertWeights & weights, int use);
 
@@ -73,7 +91,12 @@ private:
     std::vector<CacheLine> packed_inputs_;
     std::vector<float> hidden_;
     std::vector<CacheLine> packed_hidden_;
-    Stage preparing_, expanding_, packing_, contracting_;
+    std::vector<float> products_; // by use, while the waves are out of order
+    bool out_of_order_ = false;
+    std::deque<Wave> waves_;
+    int n_waves_ = 0;
+    int n_held_ = 0, n_released_ = 0; // of missed_, in the RAM cache
+    Stage preparing_;
     std::atomic<int> n_finished_{ 0 };
 };
 
