@@ -18,8 +18,11 @@ from llamahybrid import __version__
 COMMANDS = {
     "chat": "talk to a model in the terminal",
     "serve": "run llama.cpp's OpenAI-compatible server, with the hybrid cache",
-    "plan": "show the settings that suit a model and a machine",
-    "bench": "compare the ways to place a model's experts",
+    "plan": "show which quant and which settings suit a machine",
+    "pull": "download a model from the Hugging Face hub",
+    "list": "list the models that have been downloaded",
+    "rm": "remove a model that has been downloaded",
+    "bench": "measure whether the plan is faster here than llama.cpp",
     "profile": "record, show, merge, compare, convert and plot expert profiles",
     "draft": "train, tune and evaluate drafters",
     "doctor": "print the build, the devices and their bandwidths",
@@ -76,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         description="Run mixture-of-experts GGUF models that do not fit the GPU.",
         epilog="commands:\n"
         + "\n".join(f"  {name:9}{does}" for name, does in COMMANDS.items())
-        + "\n\nexample:\n  llamahybrid chat -m model.gguf",
+        + "\n\nexample:\n  llamahybrid chat unsloth/Qwen3.6-35B-A3B-MTP-GGUF",
     )
     parser.add_argument("--version", action="version", version=f"llamahybrid {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")

@@ -13,12 +13,13 @@ from llamahybrid._cli import flags
 from llamahybrid._formats.files import read_text
 from llamahybrid._native import devices, kernels, rates
 from llamahybrid._planning.hardware import cpu_name, usable_cores
-from llamahybrid._tools.bench import report, runs
+from llamahybrid._settings.draft_config import AUTO
+from llamahybrid._tools.bench import report, runs, verdict
 from llamahybrid._tools.charts import check_chart
 
 
 def main(arguments: Sequence[str]) -> None:
-    parser = flags.new_parser("bench", "-m model.gguf --expert-mib 3200 --chart speeds.png")
+    parser = flags.new_parser("bench", "model.gguf")
     flags.add_model_flags(parser, ["n_threads", "flash_attn", "use_mmap", "rpc_servers"])
     add = parser.add_argument_group("benchmark").add_argument
     add(
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str]) -> None:
         type=flags.positive,
         default=0,
         metavar="N",
-        help="GPU memory for experts; needed with a GPU",
+        help="compare the placements in this much VRAM for experts, and not the plan",
     )
     add("-p", "--n-prompt", type=flags.positive, default=512, metavar="N", help="default: 512")
     add("-n", "--n-gen", type=flags.positive, default=128, metavar="N", help="default: 128")
@@ -49,11 +50,14 @@ def main(arguments: Sequence[str]) -> None:
     model = flags.model_arguments(args)
     if args.ubatch_size:
         model |= dict.fromkeys(["n_batch", "n_ubatch"], args.ubatch_size)
-    bench = runs.Bench(model, args.expert_mib, read_text(args.text) if args.text else None)
-    gpus = devices.gpus(model.get("rpc_servers"))
-    placements = args.placements or (
-        runs.PLACEMENTS if gpus or args.expert_mib else runs.WITHOUT_GPU
+    text = read_text(args.text) if args.text else None
+    duel = (
+        None if args.expert_mib or args.placements else verdict.Duel(model, args.mtp_file or AUTO)
     )
+    gpus = devices.gpus(model.get("rpc_servers"))
+    placements = duel.placements if duel else args.placements or runs.PLACEMENTS
+    args.expert_mib = duel.expert_mib if duel else args.expert_mib
+    bench = runs.Bench(model, args.expert_mib, text)
     needs_gpu = bool({*placements} - {*runs.WITHOUT_GPU})
     if needs_gpu and not gpus:
         raise RuntimeError(
@@ -68,10 +72,11 @@ def main(arguments: Sequence[str]) -> None:
         ram_gbps = max(cpu.read_gbps for cpu in rates.measure_cpu(n_threads))
         sizes = {"n_prompt": args.n_prompt, "n_reply": args.n_gen, "n_rounds": args.repetitions}
         rows = bench.compare(placements, **sizes, announce=status.update)
+        outcome = duel.run(bench, rows, **sizes, announce=status.update) if duel else {}
     result = {
         "kind": devices.kind_of_figures(),
         "model": Path(args.model).name,
-        "device": gpus[0].description if needs_gpu else cpu_name(),
+        "device": gpus[0].description if needs_gpu or (duel and gpus) else cpu_name(),
         "expert_kernels": kernels.in_use(),
         "expert_mib": args.expert_mib,
         **sizes,
@@ -84,10 +89,11 @@ def main(arguments: Sequence[str]) -> None:
             )
             for row in rows
         ],
+        **outcome,
     }
     if args.json:
         print(json.dumps(result, indent=2))
     else:
-        Console().print(report.table(result))
+        report.show(result)
     if args.chart:
         report.save_chart(result, args.chart)

@@ -15,6 +15,23 @@ from llamahybrid._planning import hardware
 from llamahybrid._planning.machine import Machine
 from llamahybrid._store.folders import cache_folder
 
+# What each rate means to someone who wants a faster model.
+MEANINGS = {
+    "ram_gbps": "GB/s from RAM: the limit for experts that the GPU lacks",
+    "fused_gbps": "GB/s of experts that our kernels compute",
+    "stock_gbps": "GB/s of them that llama.cpp's compute",
+    "batch_gbps": "GB/s of them for each further token of a prompt",
+    "link_gbps": "GB/s to the GPU, which sets a prompt's speed",
+    "pageable_gbps": "GB/s to it from memory that is not pinned",
+    "vram_gbps": "GB/s from VRAM: the limit for all else",
+    "tflops": "TFLOPS of the GPU, for long prompts",
+    "kernel_us": "microseconds for its smallest piece of work",
+    "round_trip_us": "microseconds to ask it and have an answer",
+    "copy_us": "microseconds to fetch a layer's input from it",
+    "launch_us": "microseconds to give it a layer's work",
+    "hand_over_us": "microseconds from GPU to CPU and back, each layer",
+}
+
 
 def main(arguments: Sequence[str]) -> None:
     parser = flags.new_parser("doctor", "--json")
@@ -63,6 +80,8 @@ def main(arguments: Sequence[str]) -> None:
         for name, value in rows.items():
             if isinstance(value, dict):
                 value = "{description}, {free_mib:,} of {total_mib:,} MiB free".format(**value)
+            elif name in MEANINGS:
+                value = f"{value:<8}{MEANINGS[name]}"
             print(f"  {name:17} {', '.join(value) if isinstance(value, list) else value}")
     if advice:
         print(f"note: {advice}")

@@ -64,7 +64,9 @@ def given(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def config(args: argparse.Namespace, **settings: Any) -> DraftConfig:
-    source = None if args.drafter == "none" else args.drafter or AUTO
+    source = (
+        None if args.drafter == "none" else args.drafter or getattr(args, "mtp_file", None) or AUTO
+    )
     return DraftConfig(source, **given(args) | settings)
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
-from llamahybrid._cli import COMMANDS, Parser, setting_flags
+from llamahybrid._cli import COMMANDS, Parser, downloads, setting_flags
+from llamahybrid._formats.gguf_facts import REPOSITORY
 from llamahybrid._settings.load import SETTINGS
-from llamahybrid._store import hub
 
 
 def positive(text: str) -> int:
@@ -51,27 +52,45 @@ def parser_with_actions(
     }
 
 
+def add_hub_flags(add: Callable[..., object]) -> None:
+    add("-hff", "--hf-file", metavar="FILE", help="of that repository, in place of a quant")
+    add("-hft", "--hf-token", metavar="TOKEN", help="default: HF_TOKEN, or the hub's login")
+
+
 def add_model_flags(parser: argparse.ArgumentParser, settings: Iterable[str] = SETTINGS) -> None:
     add = (group := parser.add_argument_group("model")).add_argument
     named = group.add_mutually_exclusive_group(required=True)
+    named.add_argument("named", nargs="?", metavar="MODEL", help="a GGUF, or OWNER/REPO[:QUANT]")
     named.add_argument("-m", "--model", metavar="GGUF")
     named.add_argument(
         "-hf",
         "--hf-repo",
         metavar="REPO[:QUANT]",
-        help="from the Hugging Face hub; default: Q4_K_M",
+        help="from the Hugging Face hub; default: Q4_K_M, but a terminal is asked",
     )
-    add("-hff", "--hf-file", metavar="FILE", help="of that repository, in place of a quant")
-    add("-hft", "--hf-token", metavar="TOKEN", help="default: HF_TOKEN, or the hub's login")
+    add_hub_flags(add)
     add("--offline", action="store_true", help="use only what has been downloaded")
     add("-v", "--verbose", action="store_true", help="show llama.cpp's log")
     setting_flags.add(parser, settings)
 
 
+def is_on_hub(named: str) -> bool:
+    return bool(REPOSITORY.fullmatch(named)) and not Path(named).exists()
+
+
+def place_named(args: argparse.Namespace) -> None:
+    """Puts the first argument where -m or -hf would."""
+    if named := getattr(args, "named", None):
+        setattr(args, "hf_repo" if is_on_hub(named) else "model", named)
+    if args.hf_file and not args.hf_repo:
+        raise ValueError("-hff names a file of a repository; give that with -hf")
+
+
 def model_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    """For `Llama`."""
-    settings = setting_flags.given(args).arguments()
-    args.model = args.model or hub.download_named(
-        args.hf_repo, args.hf_file, token=args.hf_token, offline=args.offline
-    )
-    return {"model_path": args.model, "verbose": args.verbose, **settings}
+    """For `Llama`. It sets `args.model`, and `args.mtp_file` to a drafter that came with it."""
+    given = setting_flags.given(args)
+    place_named(args)
+    args.mtp_file = None
+    if args.hf_repo:
+        args.model, args.mtp_file, _ = downloads.download(args, given, with_vision=False)
+    return {"model_path": args.model, "verbose": args.verbose, **given.arguments()}

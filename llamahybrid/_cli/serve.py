@@ -15,10 +15,11 @@ from pathlib import Path
 
 from llamahybrid._cli import Parser, draft_flags
 
-EXAMPLE = """Whatever is left out is planned, as by `llamahybrid plan`.
+EXAMPLE = """The first argument may be the model: a GGUF, or OWNER/REPO[:QUANT].
+Whatever is left out is planned, as by `llamahybrid plan`.
 
 example:
-  llamahybrid serve -m model.gguf --port 8080
+  llamahybrid serve model.gguf --port 8080
 """
 Launch = tuple[list[str], dict[str, str]]  # a command line and its environment
 
@@ -53,7 +54,7 @@ def _end_children_with_this_process() -> None:
 
 def main(arguments: Sequence[str]) -> None:
     if not (arguments or any(name.startswith("LLAMA_ARG_") for name in os.environ)):
-        raise ValueError("name a model with -m or -hf (see --help)")
+        raise ValueError("name a model: a GGUF or OWNER/REPO, first or with -m or -hf (see --help)")
     if {"-h", "--help"} & set(arguments):
         command, environment = planned_here(arguments)
         subprocess.run(command, env=environment, check=False)

@@ -13,11 +13,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llamahybrid._cli import draft_flags, reporting_errors, server_flags, setting_flags
+from llamahybrid._cli import (
+    downloads,
+    draft_flags,
+    flags,
+    reporting_errors,
+    server_flags,
+    setting_flags,
+)
 from llamahybrid._cli.server_drafting import ServerDrafting
-from llamahybrid._formats.gguf_facts import read_facts
+from llamahybrid._formats.gguf_facts import model_name, read_facts
 from llamahybrid._native import LIBRARY_FOLDER, backends, devices
-from llamahybrid._planning.plan import Planned, load_request, make_plan
+from llamahybrid._planning.plan import Planned, load_request, plan_for_agents
 from llamahybrid._replies.templates import with_tool_calls
 from llamahybrid._settings.load import RAM_BYTES_KEY, LoadSettings
 from llamahybrid._store import hub
@@ -65,20 +72,24 @@ def _planned(
         prepare_context=as_the_server_does,
         other_files=[args.mmproj, drafting.foreign_file],
     )
-    planned = make_plan(request)
+    planned = plan_for_agents(request)
     print(planned.plan, file=sys.stderr, flush=True)
     return planned, ["--fit", "off", *([] if asked_slots else ["-np", str(n_slots), "-kvu"])]
 
 
-def _downloaded(args: argparse.Namespace) -> list[str]:
+def _downloaded(args: argparse.Namespace, given: LoadSettings) -> list[str]:
     """Flags with local paths, as this server is built without TLS."""
-    words, access = [], {"token": args.hf_token, "offline": bool(args.offline)}
-    if args.hf_file and not args.hf_repo:
-        raise ValueError("-hff names a file of a repository; give that with -hf")
+    words = []
+    flags.place_named(args)
     if args.hf_repo:
-        args.model = hub.download_named(args.hf_repo, args.hf_file, **access)
-        words += ["-m", args.model, "--alias", args.hf_repo]
+        with_vision = not (args.mmproj or args.no_mmproj)
+        args.model, args.mtp_file, vision = downloads.download(args, given, with_vision=with_vision)
+        words += ["-m", args.model, *(["--mmproj", vision] if vision else [])]
+        args.mmproj = vision or args.mmproj
+    if args.model and not args.alias:
+        words += ["--alias", args.hf_repo or model_name(args.model).replace(",", " ")]
     if args.hf_drafter:
+        access = {"token": args.hf_token, "offline": bool(args.offline)}
         args.drafter = hub.download_named(args.hf_drafter, drafter=True, **access)
     return words
 
@@ -89,7 +100,7 @@ def _arguments(typed: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     settings = given = _given(args)
     variables = {}
     added = [] if "--metrics" in typed else ["--metrics"]
-    added += _downloaded(args)
+    added += _downloaded(args, given)
     drafting, has_room = ServerDrafting(args), True
     if args.model and args.by_hand:
         print(
@@ -123,10 +134,10 @@ def _arguments(typed: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         for name, group in groups
         if not name.startswith(RESPELLED) and name not in ("drafter", *draft_flags.FIELDS)
     ]
-    flags = (
+    spelled = (
         IN_THE_SERVERS_WORDS.get(" ".join(each), each) for each in kept + setting_flags.spell(new)
     )
-    words = [word for flag in flags for word in flag]
+    words = [word for flag in spelled for word in flag]
     return words + added + draft_words, variables | draft_variables
 
 

@@ -6,7 +6,7 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from llamahybrid._cli import Parser, draft_flags, setting_flags
+from llamahybrid._cli import Parser, draft_flags, flags, setting_flags
 from llamahybrid._settings.kinds import SWITCH_WORDS
 
 # Beside the load settings: each one's spellings, and its variables after LLAMA_ARG_.
@@ -33,6 +33,7 @@ VALUES = {
 SWITCHES = {
     "embeds": ("--embedding --embeddings --rerank --reranking", "EMBEDDINGS RERANKING"),
     "offline": ("--offline", "OFFLINE"),
+    "no_mmproj": ("--no-mmproj --no-mmproj-auto", "NO_MMPROJ"),
 }
 
 
@@ -58,6 +59,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[tuple[str, list[str]]]]:
     """Also gives the words in groups, each after the name of what it sets, or after ""."""
+    if words and not words[0].startswith("-"):
+        words = ["-hf" if flags.is_on_hub(words[0]) else "-m", *words]
     parser, rest = _parser(), iter(words)
     groups = []
     for word in rest:

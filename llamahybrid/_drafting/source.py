@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -118,6 +119,16 @@ def identify(named: Any, target: ModelFacts) -> Source | None:
     if misfit := _misfit(source):
         raise ValueError(f"{path} is not a drafter for this model: {misfit}")
     return source
+
+
+def missing_mtp(facts: ModelFacts) -> str | None:
+    """Advice, if the model has an MTP block that this file of it lacks."""
+    if facts.has_mtp or not re.search(r"(?i)qwen.?3\.6", str(facts.metadata.get("general.name"))):
+        return None
+    return (
+        "this Qwen3.6 file has no MTP block, so it runs without a drafter; "
+        "unsloth keeps the files that have one in its repositories ending in -MTP-GGUF"
+    )
 
 
 def _misfit(source: Source) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import io
 import json
 import os
@@ -12,6 +13,9 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+if sys.platform == "win32":
+    import msvcrt
 
 StrPath = str | os.PathLike[str]
 STANDARD_INPUT = "-"
@@ -83,3 +87,21 @@ def replacing(path: StrPath) -> Iterator[Path]:
         temporary.replace(target)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def write_sparse(path: Path, start: bytes, size: int) -> None:
+    """A file of this size, whose zeros after `start` take no room."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        if sys.platform == "win32":
+            handle, returned = (
+                ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())),
+                ctypes.c_ulong(),
+            )
+            set_sparse = handle, 0x900C4, None, 0, None, 0, ctypes.byref(returned), None
+            if not ctypes.windll.kernel32.DeviceIoControl(*set_sparse):
+                raise OSError(f"the drive of {path} has no sparse files; set TEMP to one with NTFS")
+        file.write(start)
+        if size > len(start):
+            file.seek(size - 1)
+            file.write(b"\0")

@@ -18,6 +18,8 @@ from llamahybrid._formats.files import StrPath
 SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 STRING, ARRAY = 8, 9
 LONGEST_ARRAY_KEPT = 1024  # vocabularies are skipped
+DAMAGE = (KeyError, OverflowError, TypeError, ZeroDivisionError)  # what parsing it raises
+REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?(?<!\.gguf)", re.IGNORECASE)
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(up|down|gate|gate_up)_(ch)?exps")
 
@@ -150,7 +152,7 @@ class ModelFacts:
 
 
 class _Header:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap | bytes) -> None:
         self.data, self.at = data, 0
 
     def take(self, layout: str) -> tuple[Any, ...]:
@@ -180,9 +182,7 @@ def _read_file(path: Path) -> ModelFacts:
     if path.is_dir():
         raise ValueError(f"{path} is a folder, not a GGUF file")
     if not path.exists():
-        on_hub = re.fullmatch(
-            r"[\w.-]+/[\w.-]+(:[\w.-]+)?(?<!\.gguf)", path.as_posix(), re.IGNORECASE
-        )
+        on_hub = REPOSITORY.fullmatch(path.as_posix())
         advice = "; for a repository on the hub, use -hf or Llama.from_pretrained" if on_hub else ""
         raise ValueError(f"Model path does not exist: {path}{advice}")
     with path.open("rb") as file:
@@ -192,11 +192,25 @@ def _read_file(path: Path) -> ModelFacts:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
                 return _parse(_Header(data), path)
-            except (struct.error, KeyError, OverflowError, TypeError, ZeroDivisionError):
+            except (struct.error, *DAMAGE):
                 raise ValueError(f"{path} is truncated or damaged in its header") from None
 
 
-def _parse(header: _Header, path: Path) -> ModelFacts:
+def header_size(start: bytes, name: str) -> int | None:
+    """Of the file that begins with these bytes; None if the header goes on beyond them."""
+    try:
+        if start[:4] == b"GGUF":
+            _entries(header := _Header(start), name)
+            return header.at
+    except struct.error:
+        return None
+    except DAMAGE:
+        pass
+    raise ValueError(f"{name} is not a GGUF file, or is damaged in its header")
+
+
+def _entries(header: _Header, path: StrPath) -> tuple[dict[str, Any], list[Any]]:
+    """The metadata, and each tensor's offset, name, shape and type."""
     _, version, n_tensors, n_keys = header.take("4sIQQ")
     if version not in (2, 3):
         raise ValueError(f"{path} has GGUF version {version}, not 2 or 3")
@@ -206,7 +220,11 @@ def _parse(header: _Header, path: Path) -> ModelFacts:
         name = header.value(STRING)
         *shape, kind, offset = header.take(f"{header.take('I')[0]}QIQ")
         entries.append((offset, name, tuple(reversed(shape)), kind))
-    entries.sort()
+    return metadata, sorted(entries)
+
+
+def _parse(header: _Header, path: Path) -> ModelFacts:
+    metadata, entries = _entries(header, path)
     start = header.at + -header.at % metadata.get("general.alignment", 32)
     ends = [*(entry[0] for entry in entries[1:]), len(header.data) - start]
     if entries and ends[-1] < entries[-1][0]:
@@ -216,6 +234,10 @@ def _parse(header: _Header, path: Path) -> ModelFacts:
         for (offset, name, shape, kind), end in zip(entries, ends, strict=False)
     }
     return ModelFacts(metadata, tensors)
+
+
+def model_name(path: StrPath) -> str:
+    return re.sub(r"(?i)\.gguf$", "", SHARD.sub("", Path(path).name))
 
 
 def shard_names(name: str) -> list[str]:

@@ -16,6 +16,7 @@ CACHES = (UPLOAD_CACHE, CPU_SHARE, HYBRID)
 KERNELS_PER_TENSOR, EXPERT_KERNELS, STATE_PASSES = 1.9, 4, 9
 HAND_OVERS = {SPLIT: 1.4, UPLOAD_CACHE: 0.8, CPU_SHARE: 1.9, HYBRID: 0.8}  # times a bare one
 TOKEN_ROUND_TRIPS = 4
+SLOW_DISK_SHARE = 0.2  # of a token's time, from which a smaller quant is advised
 
 
 @dataclass(frozen=True)

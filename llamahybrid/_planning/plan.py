@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,16 +10,18 @@ from typing import Any
 
 from llamahybrid._drafting import drafters
 from llamahybrid._drafting.features import Feature
-from llamahybrid._drafting.source import Source
+from llamahybrid._drafting.source import Source, missing_mtp
 from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._planning.costs import CACHES, HYBRID, MIB
 from llamahybrid._planning.dry_run import LoadRequest, Memory
 from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.planner import Choice, Planner
+from llamahybrid._settings.draft_config import AUTO
 from llamahybrid._settings.load import LoadSettings
 from llamahybrid._store import named_profiles
 
 STAGED_TRAFFIC = 3  # a byte that is not pinned is read, written and read again
+AGENT_CONTEXT, AGENT_SPEED = 65536, 0.9
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,6 +61,14 @@ class Planned:
     drafter: Source | None
     choice: Choice
     planner: Planner
+
+    @property
+    def token_seconds(self) -> float:
+        return self.planner.seconds(self.choice.layout)
+
+    @property
+    def disk_seconds(self) -> float:
+        return self.planner.disk_seconds(self.choice.layout)
 
     @property
     def prompt_rates(self) -> str:
@@ -122,6 +133,8 @@ def make_plan(request: LoadRequest, machine: Machine | None = None) -> Planned:
     drafter = request.drafter if settings.draft else None
     if request.drafter and not drafter:
         notes.append("the GPU has no room for the MTP drafter")
+    if request.draft_config.source == AUTO and not (request.drafter or given.embedding):
+        notes += filter(None, [missing_mtp(request.facts)])
     if obstacle := choice.needs.why_cache_is_idle:
         notes.append(f"the hybrid cache will stand idle with this model, as {obstacle}")
     if choice.needs.host.total > machine.ram.total:
@@ -152,6 +165,29 @@ def make_plan(request: LoadRequest, machine: Machine | None = None) -> Planned:
         str(drafter) if drafter else None,
     )
     return Planned(plan, settings, drafter, choice, planner)
+
+
+def plan_for_agents(request: LoadRequest, machine: Machine | None = None) -> Planned:
+    """With a context that a coding agent can work in, where that costs little."""
+    usual = make_plan(request, machine)
+    n_ctx, machine = (
+        min(AGENT_CONTEXT, request.facts.number("context_length")),
+        usual.planner.machine,
+    )
+    given = request.settings
+    if given.has("n_ctx") or given.embedding or n_ctx <= (usual.settings.n_ctx or 0):
+        return usual
+    try:
+        longer = make_plan(dataclasses.replace(request, settings=given.but(n_ctx=n_ctx)), machine)
+    except ValueError:  # it does not fit
+        return usual
+    if (
+        longer.plan.notes != usual.plan.notes
+        or longer.choice.needs.host.total > machine.ram.available
+    ):
+        return usual
+    same = longer.choice.layout == usual.choice.layout  # which spares measuring the machine
+    return longer if same or usual.token_seconds / longer.token_seconds > AGENT_SPEED else usual
 
 
 def _in_mib(used: Memory, cache_share: float, free: int) -> dict[str, int]:

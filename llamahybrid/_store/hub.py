@@ -5,20 +5,22 @@ from __future__ import annotations
 import fnmatch
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from llamahybrid._formats.gguf_facts import shard_names
+from llamahybrid._formats.gguf_facts import model_name, shard_names
 from llamahybrid._store.repository import Repository
 
 USUAL_QUANTS = ("Q4_K_M", "Q8_0")
 NOT_MODELS = re.compile(r"mmproj|imatrix")
 DRAFTERS = re.compile(r"(mtp|eagle3|dflash|dspark)-")
 WHOLE_QUANT = re.compile(r"[IT]?Q\d|B?F\d|MXFP", re.IGNORECASE)
+QUANT_IN_NAME = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q|B?F|MXFP)(\d+)\w*", re.IGNORECASE)
+VISION, MTP = "mmproj", "mtp-"
 
 
-def _one_model(repo_id: str, pattern: str, files: Sequence[str]) -> list[str]:
+def one_model(repo_id: str, pattern: str, files: Collection[str]) -> list[str]:
     matches = [file for file in files if file == pattern or fnmatch.fnmatch(file, pattern)]
     firsts = sorted({shard_names(file)[0] for file in matches})
     if len(firsts) != 1:
@@ -32,7 +34,8 @@ def _one_model(repo_id: str, pattern: str, files: Sequence[str]) -> list[str]:
 def download(repo_id: str, pattern: str, additional: Sequence[str] = (), **options: Any) -> str:
     """The local path of the model's first file. `options` are those of Repository."""
     files = (repository := Repository(repo_id, **options)).files()
-    models = [_one_model(repo_id, each, files) for each in (pattern, *additional)]
+    models = [one_model(repo_id, each, files) for each in (pattern, *additional)]
+    repository.check_space([shard for model in models for shard in model])
     first, *_ = map(repository.fetch, models)
     return first
 
@@ -43,27 +46,65 @@ def _with_quant(quant: str, models: Sequence[str]) -> str | None:
     return min(filter(tag.search, models), key=len, default=None)
 
 
-def download_named(
-    name: str, file: str | None = None, *, drafter: bool = False, **options: Any
-) -> str:
-    """Takes `repo:quant` and chooses as llama.cpp's -hf does, unless `file` names one."""
-    repo_id, _, quant = name.partition(":")
-    if file:
-        return download(repo_id, file, **options)
-    repository = Repository(repo_id, **options)
-    names = {
-        shard_names(path)[0]: PurePosixPath(path).name
-        for path in sorted(repository.files())
-        if path.endswith(".gguf") and not NOT_MODELS.search(PurePosixPath(path).name)
-    }
-    drafters = [path for path in names if DRAFTERS.search(names[path])]
-    models = (drafter and drafters) or [path for path in names if path not in drafters]
+def models_among(files: Collection[str], *, drafters: bool = False) -> list[str]:
+    """Each one's first shard."""
+    names = {shard_names(path)[0]: PurePosixPath(path).name for path in sorted(files)}
+    return [
+        path
+        for path, name in names.items()
+        if path.endswith(".gguf")
+        and not NOT_MODELS.search(name)
+        and bool(DRAFTERS.search(name)) == drafters
+    ]
+
+
+def quant_of(file: str) -> str:
+    """What names it after the repository and a colon."""
+    found = [match[0] for match in QUANT_IN_NAME.finditer(model_name(file))]
+    return found[-1] if found else model_name(file)
+
+
+def choose(repository: Repository, quant: str, models: Sequence[str]) -> str:
+    """As llama.cpp's -hf does."""
     matches = (_with_quant(each, models) for each in ([quant] if quant else USUAL_QUANTS))
     if not (chosen := next(filter(None, matches), None if quant or not models else models[0])):
         where = "the cache holds" if repository.offline else "it has"
         raise ValueError(
-            f"{repo_id} has no {quant or 'GGUF'} model: {where} {', '.join(models) or 'none'}"
+            f"{repository.name} has no {quant or 'GGUF'} model: {where} {', '.join(models) or 'none'}"
         )
     if not quant and len(models) > 1 and not _with_quant(USUAL_QUANTS[0], [chosen]):
-        warnings.warn(f"{repo_id} has no {USUAL_QUANTS[0]}, so {chosen} is used", stacklevel=2)
-    return repository.fetch(shard_names(chosen))
+        warnings.warn(
+            f"{repository.name} has no {USUAL_QUANTS[0]}, so {chosen} is used", stacklevel=2
+        )
+    return chosen
+
+
+def companion(model: str, kind: str, files: Collection[str]) -> str | None:
+    """Its VISION or MTP file: from its own folder or the nearest above, with the nearest bits."""
+
+    def bits(file: str) -> int:
+        return int(found[3]) if (found := QUANT_IN_NAME.fullmatch(quant_of(file))) else 0
+
+    folders = list(PurePosixPath(model).parents)
+    ranked = (
+        (
+            folders.index(at.parent),
+            quant_of(file) != quant_of(model),
+            abs(bits(file) - bits(model)),
+            file,
+        )
+        for file in files
+        if kind in (at := PurePosixPath(file)).name
+        and at.suffix == ".gguf"
+        and at.parent in folders
+    )
+    return min(ranked, default=(None,))[-1]
+
+
+def download_named(name: str, *, drafter: bool = False, **options: Any) -> str:
+    """Takes `repo:quant`."""
+    repo_id, _, quant = name.partition(":")
+    files = (repository := Repository(repo_id, **options)).files()
+    models = (drafter and models_among(files, drafters=True)) or models_among(files)
+    repository.check_space(shards := shard_names(choose(repository, quant, models)))
+    return repository.fetch(shards)

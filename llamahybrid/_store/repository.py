@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,14 @@ from typing import Any
 from llamahybrid._formats.files import StrPath
 
 REFUSALS = (401, 403, 404)
+
+
+def cached_repositories() -> list[Repository]:
+    from huggingface_hub import constants
+
+    folders = sorted(Path(constants.HF_HUB_CACHE).expanduser().glob("models--*"))
+    names = (folder.name.removeprefix("models--").replace("--", "/", 1) for folder in folders)
+    return [Repository(name, offline=True) for name in names]
 
 
 @dataclass
@@ -22,8 +33,12 @@ class Repository:
     cache_dir: StrPath | None = None
     local_dir: StrPath | None = None
 
-    def files(self) -> list[str]:
-        """Where the hub cannot be asked, those that have been downloaded."""
+    def files(self) -> dict[str, int]:
+        """With their sizes. Where the hub cannot be asked, those that have been downloaded."""
+        return self._listing
+
+    @functools.cached_property
+    def _listing(self) -> dict[str, int]:
         import huggingface_hub as hub
 
         try:
@@ -32,13 +47,68 @@ class Repository:
                     raise OSError("it is not in the cache, and --offline forbids the hub")
                 if self._copies():  # without a network, the listing would retry for half a minute
                     hub.get_session().head(hub.HfApi().endpoint, timeout=10)
-                return list(hub.list_repo_files(self.name, token=self.token))
+                entries = hub.list_repo_tree(self.name, recursive=True, token=self.token)
+                return {each.path: each.size for each in entries if hasattr(each, "size")}
         except OSError:
-            paths = [(copy, path) for copy in self._copies() for path in copy.rglob("*")]
-            if not (kept := {p.relative_to(copy).as_posix() for copy, p in paths if p.is_file()}):
+            if not (kept := self.downloaded()):
                 raise
         self.offline = True
-        return sorted(kept)
+        return {file: path.stat().st_size for file, path in sorted(kept.items())}
+
+    def downloaded(self) -> dict[str, Path]:
+        """Each file's newest copy."""
+        paths = [(copy, path) for copy in reversed(self._copies()) for path in copy.rglob("*")]
+        return {path.relative_to(copy).as_posix(): path for copy, path in paths if path.is_file()}
+
+    def partial_downloads(self) -> list[Path]:
+        return sorted(self._folder().glob("blobs/*.partial"))
+
+    def check_space(self, files: Sequence[str]) -> None:
+        kept = {file: path.stat().st_size for file, path in self.downloaded().items()}
+        sizes = {file: self.files().get(file, 0) for file in files}
+        needed = sum(size for file, size in sizes.items() if kept.get(file) != size)
+        needed -= sum(path.stat().st_size for path in self.partial_downloads())
+        if needed > 0 and needed > (free := shutil.disk_usage(self.destination()).free):
+            raise OSError(
+                f"{self.name} needs {needed / 1e9:.1f} GB more in {self.destination()}, which has "
+                f"{free / 1e9:.1f} GB free; make room (`llamahybrid list`), or set HF_HOME to another drive"
+            )
+
+    def destination(self) -> Path:
+        (folder := Path(self.local_dir or self._cache())).mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def read(self, file: str, start: int, size: int) -> bytes:
+        """A part of a file on the hub."""
+        import huggingface_hub as hub
+        from huggingface_hub import utils
+
+        helpers: Any = utils  # which does not declare its exports
+        end = min(start + size, self.files()[file])
+        headers = helpers.build_hf_headers(token=self.token) | {"Range": f"bytes={start}-{end - 1}"}
+        with self._explaining(f"cannot read the header of {file}"):
+            url = hub.hf_hub_url(self.name, file)
+            helpers.hf_raise_for_status(
+                response := helpers.http_backoff("GET", url, headers=headers)
+            )
+            if len(response.content) != end - start:
+                raise OSError("the hub does not send the part that was asked for")
+            return bytes(response.content)
+
+    def remove(self, files: Sequence[str]) -> None:
+        """Every copy, and its blob unless another file links to it."""
+
+        def blobs(links: Iterable[Path]) -> set[str]:
+            return {os.path.normpath(at.parent / at.readlink()) for at in links if at.is_symlink()}
+
+        doomed = [copy / file for copy in self._copies() for file in files]
+        orphans = blobs(doomed)
+        for path in doomed:
+            path.unlink(missing_ok=True)
+        for blob in orphans - blobs(self._folder().glob("snapshots/**/*")):
+            Path(blob).unlink(missing_ok=True)
+        if not (self.downloaded() or any(self._folder().glob("blobs/*"))):
+            shutil.rmtree(self._folder())
 
     def fetch(self, shards: Sequence[str]) -> str:
         """The local path of the first."""

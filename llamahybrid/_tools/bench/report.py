@@ -7,6 +7,7 @@ import statistics
 from typing import Any
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
 from llamahybrid._formats.files import StrPath
@@ -16,6 +17,7 @@ from llamahybrid._tools.bench.runs import USUAL_BATCH, WITHOUT_GPU, Row, llama_a
 from llamahybrid._tools.charts import figure_at
 
 Report = dict[str, Any]
+WIDTH = 80
 PHASES = "decode", "prompt"
 
 
@@ -78,14 +80,22 @@ def _budget(report: Report) -> str:
     return f", {report['expert_mib']:g} MiB of experts" if report["expert_mib"] else ""
 
 
-def table(report: Report) -> Table:
+def _table(report: Report) -> Table:
     best = [
         f"{row['placement']}: {_flags(row['settings'])}; prompts {_prompt_flags(row['prompt_settings'])}, "
         f"the link's limit {row['prompt_link_tps']:.0f} t/s"
         for row in report["rows"]
         if row["placement"] not in WITHOUT_GPU
     ]
-    headings = "decode t/s", "prompt t/s", "hits", "CPU ms", "GPU and link ms", "MiB up", "of limit"
+    headings = (
+        "decode t/s",
+        "prompt t/s",
+        "hits",
+        "CPU\nms",
+        "GPU and\nlink ms",
+        "MiB\nup",
+        "of\nlimit",
+    )
     result = Table(
         "placement",
         title=f"{report['kind'].capitalize()}: {report['device']}{_budget(report)}",
@@ -108,6 +118,17 @@ def table(report: Report) -> Table:
             f"{row['share_of_limit']:.0%}",
         )
     return result
+
+
+def show(report: Report) -> None:
+    console = Console(width=min(WIDTH, Console().width), highlight=False, markup=False)
+    if report["rows"]:
+        console.print(_table(report), end="\n\n")
+    if speeds := report.get("generating_tps"):
+        console.print(f"Generating, {report['kind']}:")
+        for name, speed in speeds.items():
+            console.print(f"  {name:40}{speed:8.1f} tokens/s")
+        console.print(f"\n{report['verdict']}")
 
 
 def save_chart(report: Report, path: StrPath) -> None:

@@ -13,13 +13,17 @@ from typing import Any
 from llamahybrid._formats.gguf_facts import ModelFacts, read_facts
 from llamahybrid._llama import Llama
 from llamahybrid._native import as_pointer, devices, kernels, lib, llama
+from llamahybrid._native.model import Model
+from llamahybrid._planning import hardware
 from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.plan import load_request, make_plan
 from llamahybrid._planning.planner import Planner
 from llamahybrid._settings.load import LoadSettings
 
 Settings = dict[str, Any]
-PLACEMENTS = ("layer-split", "upload-cache", "cpu-share", "hybrid")
+OF_LLAMA_CPP = ("layer-split", "upload-cache", "cpu-share")
+PLACEMENTS = (*OF_LLAMA_CPP, "hybrid")
+SIZES = ("n_cpu_moe", "moe_cache_mib")  # the settings that give experts their VRAM
 WITHOUT_GPU = ("stock-cpu", "fused-cpu")
 STOCK = "stock_kernels"  # beside a baseline's settings: its experts run as in llama.cpp
 CPU_SHARES = (0.25, 0.5, 0.75, 0.9, 1.0)
@@ -77,7 +81,16 @@ def _as_the_server_does(params: Any) -> None:
 
 class _Timed(Llama):
     def _prepare_context(self, params: Any) -> None:
-        _as_the_server_does(params)
+        if not self._draft_source:  # whose drafts need logits too
+            _as_the_server_does(params)
+
+    def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:
+        if (
+            self._settings.moe_ram_mib == 0
+            and sum(self._facts.expert_bytes) > hardware.ram().available
+        ):
+            params.use_extra_bufts = False  # llama.cpp's best is then a plain mapping
+        return super()._new_model(path_model=path_model, params=params, verbose=verbose)
 
 
 def sample_tokens(llm: Llama, count: int, text: str | None = None) -> list[int]:
@@ -123,15 +136,16 @@ class Bench:
         return by_placement[placement]
 
     def _arguments(self, settings: Settings, n_ctx: int) -> Settings:
-        return USUAL | self.model | llama_arguments(settings) | {"n_ctx": n_ctx, "draft": None}
+        usual = USUAL | {"draft": None} | ({"moe_ram_mib": 0} if settings.get(STOCK) else {})
+        return usual | self.model | llama_arguments(settings) | {"n_ctx": n_ctx}
 
-    def _load(self, settings: Settings, n_ctx: int) -> contextlib.closing[Llama]:
+    def load(self, settings: Settings, n_ctx: int) -> contextlib.closing[Llama]:
         with kernels.stock() if settings.get(STOCK) else contextlib.nullcontext():
             return contextlib.closing(_Timed(**self._arguments(settings, n_ctx)))
 
     def prompt_tps(self, settings: Settings, n_prompt: int, n_before: int = 0) -> float:
         """From a cold cache to the logits; or after a prefix and a reply, as in an agent's turn."""
-        with self._load(settings, n_before + n_prompt + 1) as llm:
+        with self.load(settings, n_before + n_prompt + 1) as llm:
             tokens = sample_tokens(llm, n_before + n_prompt, self.text)
             before = tokens[:n_before]
             reply = [[token] for token in before[-SETTLING_TOKENS:]]
@@ -147,7 +161,7 @@ class Bench:
         """Decoding, from a cold cache."""
         n_tokens = n_prompt + SETTLING_TOKENS + n_reply
         free_before = self._free_bytes()
-        with self._load(settings, n_tokens) as llm:
+        with self.load(settings, n_tokens) as llm:
             tokens = sample_tokens(llm, n_tokens, self.text)
             context = as_pointer("struct llama_context", llm.ctx)
 
@@ -213,11 +227,7 @@ class Bench:
                 excess = self._vram_mib(settings | batch, n_prompt + 1) - total_mib
                 excess += unused_mib if placement == "layer-split" else slot_mib
                 smaller = self.candidates(placement, max(0, self.expert_mib - excess))[0]
-                fitted = (
-                    settings
-                    | batch
-                    | {k: v for k, v in smaller.items() if k in ("n_cpu_moe", "moe_cache_mib")}
-                )
+                fitted = settings | batch | {k: v for k, v in smaller.items() if k in SIZES}
                 if self._vram_mib(fitted, n_prompt + 1) <= total_mib + 1:
                     yield fitted
 

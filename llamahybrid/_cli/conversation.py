@@ -1,0 +1,200 @@
+"""The turns of `llamahybrid chat`, its commands and its status line."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from llamahybrid._cli import display
+from llamahybrid._formats.files import read_text, replacing
+from llamahybrid._llama import Llama
+from llamahybrid._native import devices
+
+Messages = list[dict[str, str]]
+COMMAND = re.compile(r"/([\w?-]*)(?:\s+(.*))?", re.DOTALL)  # a path has a second slash
+HELP = """/system [TEXT|none]  show, set or remove the system prompt
+/think [on|off]      let the model reason before it answers, or not
+/save FILE           write the conversation, as JSON
+/load FILE           go on from such a file
+/retry               answer the last question again
+/clear               forget the turns so far
+/plan                show the settings
+/exit                leave, as Ctrl+D does
+Ctrl+C stops a reply, \\ continues a line, and // starts a question with a slash."""
+REPLY_ROOM = 1 / 4  # of the context, at least
+notes = Console(stderr=True, style="dim", highlight=False, markup=False, soft_wrap=True)
+
+
+class Meter:
+    """The status line of one reply."""
+
+    def __init__(self, llm: Llama) -> None:
+        self._llm, self._before = llm, self._counts(llm)
+        self._first: tuple[float, int, int] | None = None
+        self._facts = ""
+
+    @property
+    def text(self) -> str:
+        sequence = self._llm._sequence
+        progress = f": {sequence.length:,} of {sequence.prompt_length:,} tokens"
+        return self._facts or "reading the prompt" + progress * (
+            sequence.length < sequence.prompt_length
+        )
+
+    @staticmethod
+    def _counts(llm: Llama) -> list[int]:
+        cache, drafts = llm.cache_stats(), llm.draft_stats()
+        return [
+            cache.hits,
+            cache.hits + cache.misses,
+            drafts.accepted,
+            drafts.drafted,
+            cache.disk_bytes,
+        ]
+
+    def update(self) -> None:
+        now, position = devices.now(), self._llm.n_tokens
+        hits, uses, accepted, drafted, from_disk = (
+            after - before
+            for after, before in zip(self._counts(self._llm), self._before, strict=True)
+        )
+        self._first = start, first_position, before_reply = self._first or (
+            now,
+            position,
+            from_disk,
+        )
+        facts = [f"hit rate {hits / uses:.0%}" if uses else "no cache"]
+        if self._llm.cache_stats().ram_bytes:
+            megabytes = (from_disk - before_reply) / max(1, position - first_position) / 1e6
+            facts = facts * bool(uses) + [f"{megabytes:.1f} MB a token from disk"]
+        if position > first_position:
+            kind = " (modelled)" if devices.emulation() else ""
+            facts.insert(0, f"{(position - first_position) / (now - start):.1f} tokens/s{kind}")
+        facts += [f"{accepted / drafted:.0%} of drafts accepted"] if drafted else []
+        self._facts = f"[{', '.join(facts)}]"
+
+
+class Conversation:
+    def __init__(self, llm: Llama, system: str | None, options: dict[str, Any]) -> None:
+        self.llm, self.options = llm, options
+        self.opening = [{"role": "system", "content": system}] if system else []
+        self.turns: Messages = []
+
+    def answer(self, question: str) -> None:
+        asked, said = {"role": "user", "content": question}, ""
+        self._make_room(question)
+        meter, ending = Meter(self.llm), None
+        try:
+            chunks = self.llm.create_chat_completion(
+                [*self.opening, *self.turns, asked], stream=True, **self.options
+            )
+            with display.showing(lambda: meter.text) as show:
+                for chunk in chunks:
+                    delta, ending = (
+                        chunk["choices"][0]["delta"],
+                        chunk["choices"][0]["finish_reason"],
+                    )
+                    for key in filter(delta.get, ("reasoning_content", "content")):
+                        show(delta[key], key != "content")
+                        meter.update()
+                    said += delta.get("content") or ""
+        except KeyboardInterrupt:
+            if not sys.stdin.isatty():
+                raise
+        self.turns += [asked, {"role": "assistant", "content": said}]
+        notes.print(
+            meter.text + {"length": " (cut short by -n or -c)", None: " (stopped)"}.get(ending, "")
+        )
+
+    def _make_room(self, question: str) -> None:
+        def used() -> int:
+            texts = [question, *(message["content"] for message in (*self.opening, *self.turns))]
+            return sum(len(self.llm.tokenize(text.encode(errors="replace"))) + 8 for text in texts)
+
+        if self.turns and used() > self.llm.n_ctx() * (1 - REPLY_ROOM):
+            while (
+                self.turns and used() > self.llm.n_ctx() / 2
+            ):  # much at once: what stays is read again
+                del self.turns[:2]
+            notes.print("The context is full, so the oldest turns are forgotten.")
+
+    def take(self, line: str) -> None:
+        """A command is never sent to the model."""
+        if not (command := COMMAND.fullmatch(line)):
+            return self.answer(line[1:] if line.startswith("//") else line)
+        actions: dict[str, Callable[[str], object]] = {
+            "system": self._system,
+            "think": self._think,
+            "save": self._save,
+            "load": self._load,
+            "retry": self._retry,
+            "clear": lambda _: self.turns.clear(),
+            "plan": lambda _: notes.print(repr(self.llm.plan)),
+            "help": lambda _: notes.print(HELP),
+        }
+        if action := actions.get(command[1].lower()):
+            action(command[2] or "")
+        else:
+            notes.print(f"/{command[1]} is no command. These are:\n{HELP}")
+
+    def _system(self, text: str) -> None:
+        if text:
+            self.opening = [] if text == "none" else [{"role": "system", "content": text}]
+        notes.print(f"System prompt: {self.opening[0]['content'] if self.opening else 'none'}")
+
+    def _think(self, word: str) -> None:
+        if word.lower() not in ("", "on", "off"):
+            raise ValueError("/think takes on or off")
+        thinks = self.llm.chat_template_kwargs.get("enable_thinking", True)
+        thinks = word.lower() == "on" if word else not thinks
+        self.llm.chat_template_kwargs["enable_thinking"] = thinks
+        notes.print(f"Thinking is {'on' if thinks else 'off'}.")
+
+    def _retry(self, _: str) -> None:
+        if not self.turns:
+            notes.print("There is nothing to retry.")
+            return
+        *self.turns, asked, _said = self.turns
+        self.answer(asked["content"])
+
+    def _save(self, name: str) -> None:
+        if (path := _path(name)).exists() and path.stat().st_size:
+            _read_messages(path)  # so that no other kind of file is overwritten
+        with replacing(path) as temporary:
+            text = json.dumps([*self.opening, *self.turns], ensure_ascii=False, indent=2)
+            temporary.write_text(text, encoding="utf-8")
+        notes.print(f"Saved {path}.")
+
+    def _load(self, name: str) -> None:
+        messages = _read_messages(_path(name))
+        n_opening = len(messages) % 2
+        self.opening, self.turns = messages[:n_opening], messages[n_opening:]
+        notes.print(f"Loaded {len(self.turns) // 2} questions and their answers.")
+
+
+def _path(name: str) -> Path:
+    if not name:
+        raise ValueError("/save and /load need the name of a file")
+    return Path(name.strip("\"'")).expanduser().absolute()
+
+
+def _read_messages(path: Path) -> Messages:
+    try:
+        found = json.loads(read_text(path))
+        messages = [{"role": each["role"].lower(), "content": each["content"]} for each in found]
+        roles = ["system"] * (len(found) % 2) + ["user", "assistant"] * (len(found) // 2)
+        in_turn = isinstance(found, list) and [each["role"] for each in messages] == roles
+        if in_turn and all(isinstance(each["content"], str) for each in messages):
+            return messages
+    except (json.JSONDecodeError, TypeError, KeyError, AttributeError):
+        pass
+    raise ValueError(
+        f"{path} is not a saved conversation: a JSON list of messages with a role and a text, "
+        "the user's and the assistant's in turn after any system prompt"
+    )
