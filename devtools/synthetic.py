@@ -37,6 +37,7 @@ class Shape:
     n_expert: int = 16
     n_used: int = 4
     expert_width: int = 32
+    context: int = 32768
     merged_gate_up: bool = False
     expert_scales: bool = False
     # qwen35moe alone:
@@ -113,7 +114,7 @@ def _tensors(s: Shape) -> Iterator[tuple[str, Dimensions]]:
 
 def _describe(writer: gguf.GGUFWriter, s: Shape) -> None:
     writer.add_block_count(s.n_layer + s.mtp_blocks)
-    writer.add_context_length(32768)
+    writer.add_context_length(s.context)
     writer.add_embedding_length(s.width)
     writer.add_feed_forward_length(s.expert_width)
     writer.add_head_count(s.n_head)

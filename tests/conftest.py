@@ -9,6 +9,8 @@ from support import ROOT, fixtures
 from support.probe import EXACT
 
 from llamahybrid import Llama
+from llamahybrid._planning.costs import Rates
+from llamahybrid._planning.machine import Machine
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -34,6 +36,12 @@ def emulate(monkeypatch):
         monkeypatch.setenv("LLAMAHYBRID_EMULATE", spec)
 
     return choose
+
+
+@pytest.fixture
+def known_rates(monkeypatch):
+    rates = Rates(29, 26, 18, 80, 7, 7, 448, 30, 1, 40, hand_over_us=130)
+    monkeypatch.setattr(Machine, "probe", lambda _: rates)
 
 
 @pytest.fixture(scope="session")

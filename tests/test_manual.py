@@ -12,8 +12,6 @@ from support import ROOT, fixtures
 from support.processes import LLAMAHYBRID, http_server, run_python
 
 from llamahybrid import _cli
-from llamahybrid._planning import costs
-from llamahybrid._planning.machine import Machine
 from llamahybrid._tools.training import work
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,12 +50,7 @@ def test_the_python_runs(page, users_folder):
 
 
 @pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
-def test_the_commands_run(page, users_folder, monkeypatch):
-    monkeypatch.setattr(
-        Machine,
-        "probe",
-        lambda _: costs.Rates(29, 26, 18, 80, 7, 7, 448, 30, 1, 40, hand_over_us=130),
-    )
+def test_the_commands_run(page, users_folder, known_rates, monkeypatch):
     for words in commands(page):
         if "=" in words[0]:
             monkeypatch.setenv(*words.pop(0).split("=", 1))

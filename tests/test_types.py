@@ -8,7 +8,7 @@ from llamahybrid import Llama
 
 PROGRAM = """
 from typing_extensions import assert_type
-from llamahybrid import DraftConfig, Llama
+from llamahybrid import CacheStats, DraftConfig, Llama
 from llamahybrid.llama_types import ChatCompletionRequestMessage, CreateChatCompletionResponse
 
 messages: list[ChatCompletionRequestMessage] = [{"role": "user", "content": "Hello"}]
@@ -23,6 +23,13 @@ with Llama("model.gguf", n_ctx=4096, type_k="q8_0", draft=DraftConfig("mtp", n_m
     assert_type(llm.cache_stats().hit_rate, float)
     assert_type(llm.draft_stats().accepted, int)
     assert_type(llm.plan.placement, str)
+    assert_type(llm.cache_stats(), CacheStats)
+    assert_type(llm.create_chat_completions([messages])[0], CreateChatCompletionResponse)
+
+    async def serve() -> None:
+        assert_type(await llm.acreate_chat_completion(messages), CreateChatCompletionResponse)
+        async for part in await llm.acreate_completion("Once", stream=True):
+            assert_type(part["choices"][0]["text"], str)
 
     Llama("model.gguf", n_ctx="big")  # type: ignore[arg-type]
     Llama("model.gguf", nctx=1)  # type: ignore[call-arg]
@@ -42,5 +49,5 @@ def test_mypy_accepts_a_program_and_rejects_its_mistakes(tmp_path):
 def test_help_gives_our_defaults():
     assert "n_ctx: 'int | None' = None" in pydoc.render_doc(Llama.__init__)
     assert all(
-        vars(Llama)[name].__doc__ for name in ("__init__", "__call__", "create_chat_completion")
+        getattr(Llama, name).__doc__ for name in ("__init__", "__call__", "create_chat_completion")
     )

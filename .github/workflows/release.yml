@@ -19,7 +19,22 @@ jobs:
           name: sdist
           path: dist/*.tar.gz
 
+  # Once, as the containers that build the wheels have no Node.js.
+  web-page:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-node@v4
+        with:
+          node-version: 24
+      - run: python3 -m venv .venv && .venv/bin/pip install unearth patch-ng && .venv/bin/python scripts/web_page.py
+      - uses: actions/upload-artifact@v4
+        with:
+          name: web-page
+          path: vendor/web-page
+
   wheels:
+    needs: web-page
     strategy:
       fail-fast: false
       matrix:
@@ -31,6 +46,10 @@ jobs:
     timeout-minutes: 350
     steps:
       - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          name: web-page
+          path: vendor/web-page
       - if: runner.os == 'Windows'
         uses: ilammy/msvc-dev-cmd@v1
       # These programs run in a manylinux container, and those of LunarG's SDK do not.
@@ -63,6 +82,6 @@ jobs:
         with:
           path: dist
           merge-multiple: true
-      - run: gh release create "$GITHUB_REF_NAME" dist/* --draft --repo "$GITHUB_REPOSITORY"
+      - run: gh release create "$GITHUB_REF_NAME" dist/*.whl dist/*.tar.gz --draft --repo "$GITHUB_REPOSITORY"
         env:
           GH_TOKEN: ${{ github.token }}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
@@ -168,26 +169,25 @@ def make_plan(request: LoadRequest, machine: Machine | None = None) -> Planned:
 
 
 def plan_for_agents(request: LoadRequest, machine: Machine | None = None) -> Planned:
-    """With a context that a coding agent can work in, where that costs little."""
-    usual = make_plan(request, machine)
-    n_ctx, machine = (
-        min(AGENT_CONTEXT, request.facts.number("context_length")),
-        usual.planner.machine,
-    )
-    given = request.settings
-    if given.has("n_ctx") or given.embedding or n_ctx <= (usual.settings.n_ctx or 0):
-        return usual
-    try:
-        longer = make_plan(dataclasses.replace(request, settings=given.but(n_ctx=n_ctx)), machine)
-    except ValueError:  # it does not fit
-        return usual
-    if (
-        longer.plan.notes != usual.plan.notes
-        or longer.choice.needs.host.total > machine.ram.available
-    ):
-        return usual
-    same = longer.choice.layout == usual.choice.layout  # which spares measuring the machine
-    return longer if same or usual.token_seconds / longer.token_seconds > AGENT_SPEED else usual
+    """With a context that a coding agent can work in, or half of it, where that costs little."""
+    usual, given = make_plan(request, machine), request.settings
+    trained, machine = request.facts.number("context_length"), usual.planner.machine
+    for n_ctx in sorted({min(size, trained) for size in (AGENT_CONTEXT, AGENT_CONTEXT // 2)})[::-1]:
+        if given.has("n_ctx") or given.embedding or n_ctx <= (usual.settings.n_ctx or 0):
+            break
+        with contextlib.suppress(ValueError):  # it does not fit
+            asked = dataclasses.replace(request, settings=given.but(n_ctx=n_ctx))
+            if _costs_little(longer := make_plan(asked, machine), usual):
+                return longer
+    return usual
+
+
+def _costs_little(other: Planned, usual: Planned) -> bool:
+    fits = other.choice.needs.host.total <= other.planner.machine.ram.available
+    if not fits or other.plan.notes != usual.plan.notes:
+        return False
+    same = other.choice.layout == usual.choice.layout  # which spares measuring the machine
+    return same or usual.token_seconds / other.token_seconds > AGENT_SPEED
 
 
 def _in_mib(used: Memory, cache_share: float, free: int) -> dict[str, int]:

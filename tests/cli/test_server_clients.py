@@ -1,11 +1,13 @@
 """`serve`, through OpenAI's and Anthropic's own clients."""
 
+import gzip
 import json
 import os
 import re
 import subprocess
 import typing
 import urllib.error
+import urllib.request
 from unittest import mock
 
 import anthropic
@@ -14,6 +16,7 @@ import pydantic
 import pytest
 from openai.types.chat import ChatCompletionMessageParam
 from openai.types.responses import ResponseInputItemParam
+from support import LLAMA_CPP
 from support.chats import (
     CONVERSATIONS,
     NO_THINKING,
@@ -356,3 +359,16 @@ def test_every_other_field_is_refused_by_name(route, request_type, url):
         )
         ignored += [] if status == 400 and name in said else [name]
     assert not ignored
+
+
+def test_the_models_id_is_its_name(client):
+    assert [model.id for model in client.models.list()] == ["qwen-bytes"]
+
+
+def test_the_front_page_is_llama_cpps_or_says_how_to_connect(url):
+    with DIRECT.open(urllib.request.Request(url, headers={"Accept-Encoding": "gzip"})) as reply:
+        page = reply.read()
+    if (LLAMA_CPP / "ui/apps/chat/dist").exists():
+        assert b"<html" in gzip.decompress(page)
+    else:
+        assert b"/v1/chat/completions" in page and b"Node.js" in page

@@ -72,6 +72,19 @@ def test_the_server_gives_linuxs_text_and_keeps_its_profile(granite, tmp_path):
         assert answer(url) and metrics(url)["moe_cache_hits_total"] > cold > 0
 
 
+def test_experts_come_from_disk(granite):
+    chat = ["chat", granite, "-p", QUESTION, "-n", "32", "--temp", "0", "-ngl", "0", "-c", "512"]
+    expected = output([*PYTHON, "-m", "llamahybrid", *chat], on_windows())
+    found = output([*PYTHON, "-m", "llamahybrid", *chat, "--moe-ram-mib", "100"], on_windows())
+    assert found == expected != ""
+
+
+def test_a_stand_in_for_a_model_takes_no_room(tmp_path):
+    code = "import pathlib, llamahybrid._formats.files as f; f.write_sparse(pathlib.Path('m'), b'a', 1 << 34)"
+    output([*PYTHON, "-c", code], on_windows())
+    assert (size := (tmp_path / "m").stat()).st_size == 1 << 34 and size.st_blocks < 1000
+
+
 def test_doctor_and_planning_work(granite):
     llamahybrid = [*PYTHON, "-m", "llamahybrid"]
     assert "Windows" in output([*llamahybrid, "doctor"], on_windows())

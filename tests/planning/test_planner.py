@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 from support import fixtures
+from support.fixtures import ROOMY
 from support.processes import LLAMAHYBRID, run_command, run_python
 
 from devtools import synthetic
@@ -19,22 +20,11 @@ from llamahybrid._native import devices, rates
 from llamahybrid._planning import costs, hardware
 from llamahybrid._planning.machine import Machine
 
-RATES = costs.Rates(29, 26, 18, 80, 7, 7, 448, 30, 1, 40, hand_over_us=130)
-# 24 MiB a layer.
-ROOMY = synthetic.Shape(
-    "qwen35moe", n_layer=8, width=256, n_expert=32, expert_width=256, mtp_blocks=1
-)
-
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     synthetic.write_model(path := tmp_path_factory.mktemp("planner") / "roomy.gguf", ROOMY)
     return path
-
-
-@pytest.fixture
-def known_rates(monkeypatch):
-    monkeypatch.setattr(Machine, "probe", lambda _: RATES)
 
 
 @pytest.fixture

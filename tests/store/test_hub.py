@@ -39,7 +39,9 @@ MIB = 1 << 20
 )
 @pytest.mark.filterwarnings("ignore:a/b has no Q4_K_M")
 def test_a_file_is_chosen_as_llama_cpp_chooses(files, quant, chosen, monkeypatch):
-    monkeypatch.setattr(Repository, "files", lambda _: [f"{name}.gguf" for name in files.split()])
+    monkeypatch.setattr(
+        Repository, "files", lambda _: {f"{name}.gguf": 0 for name in files.split()}
+    )
     monkeypatch.setattr(Repository, "fetch", lambda _, shards: shards[0])
     if chosen:
         assert hub.download_named(f"a/b{quant}") == f"{chosen}.gguf"

@@ -151,6 +151,15 @@ def dense(path, width=32):
 
 
 def first_layers(source, path, count):
+    return _with_blocks(source, path, count, range(count))
+
+
+def mtp_alone(source, path):
+    n_layer = read_facts(source).n_layer
+    return _with_blocks(source, path, n_layer + 1, [n_layer])
+
+
+def _with_blocks(source, path, count, kept):
     reader = gguf.GGUFReader(source)
     with tensor_data.writing(path, architecture := read_facts(source).architecture) as writer:
         for name, field in reader.fields.items():
@@ -161,7 +170,7 @@ def first_layers(source, path, count):
                     *field.types,
                 )
         for tensor in reader.tensors:
-            if not tensor.name.startswith("blk.") or int(tensor.name.split(".")[1]) < count:
+            if not tensor.name.startswith("blk.") or int(tensor.name.split(".")[1]) in kept:
                 writer.add_tensor(tensor.name, tensor.data)
     return path
 

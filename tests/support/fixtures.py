@@ -38,6 +38,8 @@ SHAPES = {
         },
     ),
 }
+# 24 MiB a layer.
+ROOMY = Shape("qwen35moe", n_layer=8, width=256, n_expert=32, expert_width=256, mtp_blocks=1)
 EXPERT_BYTES = 3 * 64 * 32 * 4  # of the F32 shapes, which have 64 experts in all
 
 
@@ -125,9 +127,27 @@ def split(source, path):
     return sorted(path.parent.glob(f"{path.stem}-0*"))
 
 
-def write_hollow_qwen(path):
+def write_named(path, name, shape=SHAPES["qwen35moe"], **metadata):
+    """`metadata` are keys after `general.sampling.`"""
+
+    def add_vocabulary(writer, n_vocab):
+        synthetic.add_byte_vocabulary(writer, n_vocab)
+        writer.add_name(name)
+        for key, value in metadata.items():
+            add = writer.add_int32 if isinstance(value, int) else writer.add_float32
+            add(f"general.sampling.{key}", value)
+
+    write_model(path, shape, add_vocabulary=add_vocabulary)
+    return path
+
+
+def write_hollow_qwen(path, experts=None):
     """Qwen3.6-35B-A3B's whole header, with a hole in the file where its weights would be."""
-    writer, size = synthetic.start_model(path, qwen_shape.shape(40), synthetic.add_byte_vocabulary)
+    shape = dataclasses.replace(qwen_shape.shape(40), context=262144)
+    if experts:
+        types = shape.types | dict.fromkeys(["down_exps.weight", "exps.weight"], experts)
+        shape = dataclasses.replace(shape, types=types)
+    writer, size = synthetic.start_model(path, shape, synthetic.add_byte_vocabulary)
     writer.close()
     os.truncate(path, path.stat().st_size + size + 32)
     return path

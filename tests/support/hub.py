@@ -6,6 +6,7 @@ import hashlib
 import http.server
 import json
 import os
+import re
 import threading
 import urllib.parse
 
@@ -18,6 +19,7 @@ class Conduct:
     token: str | None = None  # which makes the repository gated
     last_byte: int | None = None  # every download is dropped there
     stall: threading.Event | None = None  # it waits for this before dropping one
+    n_sent: int = 0  # bytes, of parts that were asked for by both their ends
     starts: list = dataclasses.field(default_factory=list)  # the offsets of the downloads
 
 
@@ -41,17 +43,29 @@ def mock_hub(files, cache, conduct=None):
             path = urllib.parse.unquote(urllib.parse.urlparse(self.path).path)
             name = path.partition("/resolve/")[2].partition("/")[2]
             if "/tree/" in path:
-                entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in files]
+                entries = [
+                    {"type": "file", "path": name, "size": file.stat().st_size, "oid": "0"}
+                    for name, file in files.items()
+                ]
                 self.begin(200, len(body := json.dumps(entries).encode()))
                 self.wfile.write(body)
             elif conduct.token and self.headers["Authorization"] != f"Bearer {conduct.token}":
                 self.begin(401, 0, X_Error_Code="GatedRepo")
             elif name not in files:
                 self.begin(404, 0)
+            elif part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+                self.send_part(files[name], *map(int, part.groups()))
             else:
                 self.send_file(files[name].read_bytes())
 
         do_HEAD = do_GET
+
+        def send_part(self, path, first, last):
+            with path.open("rb") as file:
+                file.seek(first)
+                self.begin(206, len(body := file.read(last + 1 - first)))
+            conduct.n_sent += len(body)
+            self.wfile.write(body)
 
         def send_file(self, body):
             start = int(self.headers.get("Range", "=0-").partition("=")[2].partition("-")[0])

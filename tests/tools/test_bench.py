@@ -8,10 +8,12 @@ from support import fixtures
 from support.probe import Probe, random_tokens
 from support.processes import rpc_process, run_command, run_python
 
+from devtools import synthetic
 from devtools.replay import replay
 from devtools.timeline import take_timeline
 from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._native import devices, rates
+from llamahybrid._tools.bench import verdict
 from llamahybrid._tools.bench.runs import Bench, llama_arguments
 from llamahybrid._tools.profiling.recording import Recorder
 from llamahybrid._tools.profiling.routing import Routing
@@ -53,6 +55,31 @@ def test_without_a_gpu_it_compares_our_kernels_with_llama_cpps(tiny):
     assert report["kind"] == "measured"
     assert [row["placement"] for row in report["rows"]] == ["stock-cpu", "fused-cpu"]
     assert all(row["decode_tps"] > 0 == row["hit_rate"] for row in report["rows"])
+
+
+@pytest.mark.parametrize(("vram_mib", "placement"), [(130, "hybrid"), (4096, "all-on-gpu")])
+def test_with_no_flags_it_ends_in_a_verdict_on_the_plan(vram_mib, placement, emulate, tmp_path):
+    emulate(vram_mib=vram_mib)
+    synthetic.write_model(path := tmp_path / "m.gguf", fixtures.ROOMY)
+    lines = run_command("bench", path, "-p", 16, "-n", 8, "-r", 1).stdout.splitlines()
+    speeds = {line[:42].strip(): float(line.split()[-2]) for line in lines if "tokens/s" in line}
+    *theirs, ours = speeds
+    assert ours == f"llamahybrid, {placement}, drafter" and theirs[1] == f"{theirs[0]}, drafter"
+    assert max(map(len, lines)) <= 80 and not any("…" in line for line in lines)
+    assert lines[-1].endswith("(modelled).")
+
+
+@pytest.mark.parametrize(
+    ("ratios", "said"),
+    [
+        ([1.4, 1.5, 1.7], "Yes: llamahybrid generates at 1.50 times"),
+        ([0.8, 0.8, 0.9], "No: llamahybrid generates at 0.80 times"),
+        ([0.9, 1.2, 1.3], "about as fast"),
+        ([1.02], "about as fast"),
+    ],
+)
+def test_the_verdict_claims_no_more_than_the_rounds_show(ratios, said):
+    assert said in verdict.sentence(ratios, fits=False)
 
 
 def test_its_baselines_run_llama_cpps_own_ops(tiny, emulate):

@@ -81,7 +81,7 @@ def _as_the_server_does(params: Any) -> None:
 
 class _Timed(Llama):
     def _prepare_context(self, params: Any) -> None:
-        if not self._draft_source:  # whose drafts need logits too
+        if not self._given["draft"]:  # drafts need logits too
             _as_the_server_does(params)
 
     def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:
