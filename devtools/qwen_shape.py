@@ -10,7 +10,9 @@ that work, and the layers add too little to disturb them. An embedding has three
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -18,10 +20,10 @@ from gguf import GGMLQuantizationType as Type
 
 from devtools import synthetic
 from devtools.synthetic import Dimensions, Floats
-from llamahybrid._formats.files import StrPath
+from llamahybrid._formats.files import StrPath, write_sparse
 from llamahybrid._tools.bench.runs import ASCENDING_TEXT
 
-FULL_LAYERS, FULL_VOCABULARY, WIDTH = 40, 248_320, 2048
+FULL_LAYERS, FULL_VOCABULARY, FULL_CONTEXT, WIDTH = 40, 248_320, 262_144, 2048
 CONSTANT, DRIFT, SIGNATURE = slice(0, 256), slice(256, 1024), slice(1024, WIDTH)
 # Fitted to what is published: 71% hits with 17% resident, 2.9 of 8 experts shared by neighbouring
 # tokens, and a prompt speed that leaves time to upload about 55% of the experts for 512 tokens.
@@ -93,3 +95,14 @@ def write(path: StrPath, n_layer: int = 12) -> None:
         writer.add_bool(ASCENDING_TEXT, True)
 
     synthetic.write_model(path, shape(n_layer), values=values, add_vocabulary=add_vocabulary)
+
+
+def write_hollow(path: Path, up: Type = Type.Q4_K, down: Type = Type.Q5_K) -> Path:
+    """The whole model's header, with a hole in the file where its weights would be."""
+    whole = shape(FULL_LAYERS)
+    types = {**whole.types, "down_exps.weight": down, "exps.weight": up}
+    whole = dataclasses.replace(whole, types=types, context=FULL_CONTEXT)
+    writer, size = synthetic.start_model(path, whole, synthetic.add_byte_vocabulary)
+    writer.close()
+    write_sparse(path, header := path.read_bytes(), len(header) + size + 32)
+    return path

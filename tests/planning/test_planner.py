@@ -12,7 +12,7 @@ from support import fixtures
 from support.fixtures import ROOMY
 from support.processes import LLAMAHYBRID, run_command, run_python
 
-from devtools import synthetic
+from devtools import qwen_shape, synthetic
 from llamahybrid import Llama
 from llamahybrid._cli import server_flags, setting_flags
 from llamahybrid._formats.gguf_facts import read_facts
@@ -214,7 +214,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's peak of memory")
 def test_planning_for_a_described_machine_reads_no_weights(tmp_path):
-    path = fixtures.write_hollow_qwen(tmp_path / "qwen.gguf")
+    path = qwen_shape.write_hollow(tmp_path / "qwen.gguf")
     assert path.stat().st_size > 21e9 and read_facts(path).n_layer == 40
     flags = ["--vram-mib", "8192", "--link-gbps", "7", "--ram-mib", "32000", "--json"]
     result = run_python(PEAK_OF_A_COMMAND, *LLAMAHYBRID, "plan", "-m", path, *flags)

@@ -4,9 +4,9 @@ import dataclasses
 import json
 
 import pytest
-from support import fixtures
 from support.processes import run_command
 
+from devtools import qwen_shape
 from llamahybrid._planning import hardware
 from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.plan import load_request, make_plan, plan_for_agents
@@ -15,7 +15,7 @@ from llamahybrid._settings.load import LoadSettings
 
 @pytest.fixture(scope="module")
 def qwen(tmp_path_factory):
-    return str(fixtures.write_hollow_qwen(tmp_path_factory.mktemp("qwen") / "qwen.gguf"))
+    return str(qwen_shape.write_hollow(tmp_path_factory.mktemp("qwen") / "qwen.gguf"))
 
 
 @pytest.fixture

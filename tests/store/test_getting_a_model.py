@@ -12,6 +12,7 @@ from support import drafters, fixtures
 from support.hub import Conduct, mock_hub
 from support.processes import LLAMAHYBRID, run_command, run_python
 
+from devtools import qwen_shape
 from llamahybrid._formats.gguf_facts import header_size
 from llamahybrid._planning.quants import Quant, recommended
 from llamahybrid._store import hub
@@ -23,9 +24,9 @@ def ggufs_in(folder):
 
 
 def test_plan_compares_the_quants_from_their_headers(tmp_path):
-    kinds = {"UD-IQ2_XXS": Type.IQ2_XXS, "UD-Q4_K_M": None, "Q8_0": Type.Q8_0}
+    kinds = {"UD-IQ2_XXS": Type.IQ2_XXS, "UD-Q4_K_M": Type.Q4_K, "Q8_0": Type.Q8_0}
     files = {
-        f"Qwen3.6-{name}.gguf": fixtures.write_hollow_qwen(tmp_path / name, kind)
+        f"Qwen3.6-{name}.gguf": qwen_shape.write_hollow(tmp_path / name, kind, kind)
         for name, kind in kinds.items()
     }
     (tmp_path / "broken").write_text("<html>")

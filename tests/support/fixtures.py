@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import struct
 from unittest import mock
 
@@ -10,7 +9,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from devtools import qwen_shape, synthetic
+from devtools import synthetic
 from devtools.synthetic import Shape, write_model
 from llamahybrid import Profile
 from llamahybrid._formats import gguf_facts
@@ -138,18 +137,6 @@ def write_named(path, name, shape=SHAPES["qwen35moe"], **metadata):
             add(f"general.sampling.{key}", value)
 
     write_model(path, shape, add_vocabulary=add_vocabulary)
-    return path
-
-
-def write_hollow_qwen(path, experts=None):
-    """Qwen3.6-35B-A3B's whole header, with a hole in the file where its weights would be."""
-    shape = dataclasses.replace(qwen_shape.shape(40), context=262144)
-    if experts:
-        types = shape.types | dict.fromkeys(["down_exps.weight", "exps.weight"], experts)
-        shape = dataclasses.replace(shape, types=types)
-    writer, size = synthetic.start_model(path, shape, synthetic.add_byte_vocabulary)
-    writer.close()
-    os.truncate(path, path.stat().st_size + size + 32)
     return path
 
 
