@@ -9,7 +9,7 @@ import shared
 
 from llamahybrid import Llama
 
-N_ROUNDS = 5
+N_ROUNDS = 9
 TOPICS = (
     "rain tides bread rust sleep magnets yeast thunder glass comets bees echoes ice soap maps salt"
 )

@@ -1,4 +1,4 @@
-"""The public model class: signatures, lock and lifetime. The work is in the modules it calls."""
+"""The public model class: loading, stats and lifetime. Its calls are in the classes it derives from."""
 
 from __future__ import annotations
 
