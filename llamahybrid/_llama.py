@@ -222,20 +222,15 @@ class Llama(Concurrent):
     def from_pretrained(
         cls,
         repo_id: str,
-        filename: str | None = None,
+        filename: str | None,
         additional_files: list[str] | None = None,
         local_dir: StrPath | None = None,
         local_dir_use_symlinks: bool | str = "auto",
         cache_dir: StrPath | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Loads the model on the Hugging Face hub that the glob `filename` matches.
-
-        Without one, `repo_id` may name a quant, as `owner/repo:Q4_K_M`.
-        """
-        folders: dict[str, Any] = {"local_dir": local_dir, "cache_dir": cache_dir}
-        if ":" in repo_id and not (filename or additional_files):
-            return cls(model_path=hub.download_named(repo_id, **folders), **kwargs)
+        """Loads the model on the Hugging Face hub that the glob `filename` matches."""
+        folders = {"local_dir": local_dir, "cache_dir": cache_dir}
         path = hub.download(repo_id, filename or "*.gguf", additional_files or (), **folders)
         return cls(model_path=path, **kwargs)
 

@@ -19,6 +19,11 @@ class Downloaded(NamedTuple):
     vision: str | None
 
 
+def check_flags(args: argparse.Namespace) -> None:
+    if args.hf_file and not args.hf_repo:
+        raise ValueError("-hff names a file of a repository; give that with -hf")
+
+
 def repository_of(args: argparse.Namespace) -> Repository:
     name = args.hf_repo.partition(":")[0]
     return Repository(name, token=args.hf_token, offline=bool(args.offline))

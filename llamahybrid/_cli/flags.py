@@ -59,8 +59,9 @@ def add_hub_flags(add: Callable[..., object]) -> None:
 
 def add_model_flags(parser: argparse.ArgumentParser, settings: Iterable[str] = SETTINGS) -> None:
     add = (group := parser.add_argument_group("model")).add_argument
-    named = group.add_mutually_exclusive_group(required=True)
-    named.add_argument("named", nargs="?", metavar="MODEL", help="a GGUF, or OWNER/REPO[:QUANT]")
+    named = group.add_mutually_exclusive_group()
+    # Outside the group, or the value of an unknown flag would be reported, and not that flag.
+    add("named", nargs="?", metavar="MODEL", help="a GGUF, or OWNER/REPO[:QUANT]")
     named.add_argument("-m", "--model", metavar="GGUF")
     named.add_argument(
         "-hf",
@@ -69,6 +70,7 @@ def add_model_flags(parser: argparse.ArgumentParser, settings: Iterable[str] = S
         help="from the Hugging Face hub; default: Q4_K_M, but a terminal is asked",
     )
     add_hub_flags(add)
+    parser.set_defaults(refuse=parser.error)
     add("--offline", action="store_true", help="use only what has been downloaded")
     add("-v", "--verbose", action="store_true", help="show llama.cpp's log")
     setting_flags.add(parser, settings)
@@ -80,10 +82,12 @@ def is_on_hub(named: str) -> bool:
 
 def place_named(args: argparse.Namespace) -> None:
     """Puts the first argument where -m or -hf would."""
-    if named := getattr(args, "named", None):
+    if bool(args.named) == bool(args.model or args.hf_repo):
+        args.refuse("name one model: as the first argument, with -m or with -hf")
+    if named := args.named:
+        args.named = None
         setattr(args, "hf_repo" if is_on_hub(named) else "model", named)
-    if args.hf_file and not args.hf_repo:
-        raise ValueError("-hff names a file of a repository; give that with -hf")
+    downloads.check_flags(args)
 
 
 def model_arguments(args: argparse.Namespace) -> dict[str, Any]:

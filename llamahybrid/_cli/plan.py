@@ -101,18 +101,18 @@ def _report_from_headers(
     if not model:
         rows = quant_table.compared(repository, headers, given, machine)
         model = quants.recommended(rows).file
-    name = f"{repository.name}:{hub.quant_of(model)}"
-    report, text = _report(args, str(headers.path_of(model)), machine, name)
+    report, text = _report(args, str(headers.path_of(model)), machine, (repository.name, model))
     if rows:
+        name = f"{repository.name}:{hub.quant_of(model)}"
         report |= {"quants": [dataclasses.asdict(row) for row in rows], "recommended": name}
         text = f"{quant_table.table(rows)}\n\n{name}\n{text}"
     return report, text
 
 
 def _report(
-    args: argparse.Namespace, path: str, machine: Machine, hub_name: str | None
+    args: argparse.Namespace, path: str, machine: Machine, on_hub: tuple[str, str] | None
 ) -> tuple[dict[str, Any], str]:
-    """As data, and as text."""
+    """As data, and as text. `on_hub` is the repository and the file that `path` stands for."""
     given = setting_flags.given(args).but(draft=draft_flags.config(args))
     request = load_request(path, given)
     planned, tuned = make_plan(request, machine), []
@@ -121,10 +121,8 @@ def _report(
             tuned = tuning.tune(planned.planner, status.update)
         planned = make_plan(request, machine)
     plan, choice, planner, source = planned.plan, planned.choice, planned.planner, planned.drafter
-    served = plan_for_agents(request, machine).plan.settings
     if args.cpu_threads and not given.n_threads:
-        for settings in (plan.settings, served):
-            settings.update(n_threads=args.cpu_threads, n_threads_batch=args.cpu_threads)
+        plan.settings.update(n_threads=args.cpu_threads, n_threads_batch=args.cpu_threads)
     if args.tune and not tuned:
         plan = dataclasses.replace(
             plan, notes=(*plan.notes, "this placement has no rivals to tune against")
@@ -142,17 +140,21 @@ def _report(
     draft = (
         f"DraftConfig({config.source!r}, {', '.join(changes)})" if changes else repr(config.source)
     )
-    call = [repr(hub_name or path), *(f"{name}={value!r}" for name, value in plan.settings.items())]
-    words = [*setting_flags.spell(served), draft_flags.spell(config)]
-    model = ["-hf", hub_name] if hub_name else ["-m", path]
+    call = [
+        *map(repr, on_hub or [path]),
+        *(f"{name}={value!r}" for name, value in plan.settings.items()),
+    ]
+    words = [*setting_flags.spell(plan.settings), draft_flags.spell(config)]
+    model = ["-hf", on_hub[0], "-hff", on_hub[1]] if on_hub else ["-m", path]
     report = dataclasses.asdict(plan) | {
         "kind": devices.kind_of_figures(),
         "predicted": [_prediction(planner, layout) for layout in (choice.layout, *rivals)],
         "longer_contexts": _longer_contexts(planned),
         "quantised_kv": _with_other_settings(planned, [QUANTISED_KV] * (not given.type_k)),
+        "served_n_ctx": plan_for_agents(request, machine).settings.n_ctx,
         "disk": _disk(planned),
         "tuned": tuned,
-        "python": f"Llama{'.from_pretrained' * bool(hub_name)}({', '.join(call)}, draft={draft})",
+        "python": f"Llama{'.from_pretrained' * bool(on_hub)}({', '.join(call)}, draft={draft})",
         "server": shlex.join(["llamahybrid", "serve", *model, *itertools.chain(*words)]),
     }
     del report["features"]
@@ -230,6 +232,8 @@ def _speeds(report: dict[str, Any]) -> str:
             lines.append(
                 f"  with -c {row['n_ctx']:<6}{row['decode_tps']:7.1f} tokens/s   {change:+.0%}{more}"
             )
+    if report["served_n_ctx"] != report["settings"]["n_ctx"]:
+        lines.append(f"Without -c, serve takes {report['served_n_ctx']:,} tokens, for agents.")
     if disk := report["disk"]:
         lines.append(
             f"A token reads {disk['bytes_per_token'] / 1e6:,.0f} MB from disk, at {disk['gbps']:.1f} GB/s: "

@@ -13,10 +13,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from llamahybrid._cli import Parser, draft_flags
+from llamahybrid._cli import Parser, draft_flags, setting_flags
 
 EXAMPLE = """The first argument may be the model: a GGUF, or OWNER/REPO[:QUANT].
-Whatever is left out is planned, as by `llamahybrid plan`.
 
 example:
   llamahybrid serve model.gguf --port 8080
@@ -59,6 +58,7 @@ def main(arguments: Sequence[str]) -> None:
         command, environment = planned_here(arguments)
         subprocess.run(command, env=environment, check=False)
         draft_flags.add(parser := Parser(usage=argparse.SUPPRESS, add_help=False))
+        setting_flags.add(parser, ["moe_ram_mib"])
         print(f"\n{parser.format_help()}\n{EXAMPLE}")
     elif sys.platform == "win32":  # which cannot replace a process
         command, environment = planned_in_a_child(arguments)

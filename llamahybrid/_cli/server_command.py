@@ -16,7 +16,6 @@ from typing import Any
 from llamahybrid._cli import (
     downloads,
     draft_flags,
-    flags,
     reporting_errors,
     server_flags,
     setting_flags,
@@ -80,7 +79,7 @@ def _planned(
 def _downloaded(args: argparse.Namespace, given: LoadSettings) -> list[str]:
     """Flags with local paths, as this server is built without TLS."""
     words = []
-    flags.place_named(args)
+    downloads.check_flags(args)
     if args.hf_repo:
         with_vision = not (args.mmproj or args.no_mmproj)
         args.model, args.mtp_file, vision = downloads.download(args, given, with_vision=with_vision)

@@ -33,7 +33,7 @@ VALUES = {
 SWITCHES = {
     "embeds": ("--embedding --embeddings --rerank --reranking", "EMBEDDINGS RERANKING"),
     "offline": ("--offline", "OFFLINE"),
-    "no_mmproj": ("--no-mmproj --no-mmproj-auto", "NO_MMPROJ"),
+    "no_mmproj": ("--no-mmproj --no-mmproj-auto", ""),
 }
 
 

@@ -24,6 +24,7 @@ METHODS = [
 @pytest.mark.parametrize("name", ["__init__", "__call__", *METHODS])
 def test_signatures_only_add_keyword_arguments(name):
     planned = {"n_gpu_layers", "n_ctx", "n_batch", "n_ubatch", "flash_attn", "use_mmap", "seed"}
+    planned |= {"verbose"}  # which by default prints the plan
 
     def described(method):
         return [

@@ -8,6 +8,7 @@ import pytest
 from support import LLAMA_CPP, drafters
 from support.probe import EXACT, Probe, random_tokens, relative_error
 
+from llamahybrid._engine import parallel
 from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._native import LIBRARY_FOLDER, kernels, llama
 
@@ -123,6 +124,7 @@ def test_every_architecture_goes_through_the_cache(generate, emulate):
     assert len(paths) > 60 and faults == dict.fromkeys(BYPASSING, "0 hits and 0 misses")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("architecture", sorted(BYPASSING))
 def test_a_cache_that_would_idle_is_not_planned(architecture, generate, load, emulate):
     emulate()
@@ -162,3 +164,52 @@ def test_every_architecture_runs_on_our_op_without_a_gpu(generate):
             errors[path.name] = relative_error(found, expected) if expected.any() else found.any()
     assert len(errors) > 40
     assert {name: error for name, error in errors.items() if not error < 1e-2} == {}
+
+
+@pytest.mark.extended
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of layers that our op cannot run
+def test_every_architecture_gives_the_same_from_disk(generate):
+    def logits(path, **settings):
+        with Probe(path, n_ctx=256, **EXACT, **settings) as llm:
+            found = np.concatenate([llm.decode(batch) for batch in BATCHES])
+            return found, llm.cache_stats().disk_reads
+
+    errors, n_reading = {}, 0
+    for path in generate(".*"):
+        if size := sum(read_facts(path).expert_bytes):
+            found, n_reads = logits(path, moe_ram_mib=1.1 * size / 2**20 + 0.1)
+            errors[path.name] = relative_error(found, logits(path)[0])
+            n_reading += n_reads > 0
+    assert n_reading > 50 and {k: error for k, error in errors.items() if not error < 2e-3} == {}
+
+
+class Forced:
+    """A job of a batch that is told its tokens, and keeps their logits."""
+
+    max_tokens = 3
+
+    def __init__(self, prompt):
+        self.prompt, self.found = prompt, []
+
+    def start(self, _):
+        pass
+
+    def next_token(self, logits):
+        self.found.append(logits.logits().copy())
+        return 7 if len(self.found) < self.max_tokens else None
+
+
+@pytest.mark.extended
+def test_every_architecture_gives_the_same_in_a_batch(generate):
+    errors = {}
+    for path in generate(".*"):
+        with Probe(path, n_ctx=256, n_parallel=2, **EXACT) as llm:
+            if not llama.llama_get_memory(llm.ctx):  # a diffusion model or an encoder
+                continue
+            jobs = [Forced([1, 2, 3, *ending]) for ending in ([4], [5, 6, 9], [8, 8])]
+            parallel.decode_together(llm._sequence, jobs)
+            for job in jobs:
+                llm._sequence.prefill([*job.prompt, 7, 7])
+                error = relative_error(job.found[-1], llm._sequence.logits())
+                errors[path.name] = max(error, errors.get(path.name, 0))
+    assert len(errors) > 60 and {k: error for k, error in errors.items() if not error < 2e-3} == {}

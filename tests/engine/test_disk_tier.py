@@ -42,7 +42,7 @@ def test_each_kind_of_layer_runs_in_a_few_slots(model, tiny):
     assert relative_error(found, logits(tiny(model))[0]) < 1e-5 and stats.disk_reads > 64
 
 
-@pytest.mark.parametrize("n_slots", [4, 24])
+@pytest.mark.parametrize("n_slots", [4, pytest.param(24, marks=pytest.mark.extended)])
 @pytest.mark.parametrize(
     ("machine", "settings"),
     [

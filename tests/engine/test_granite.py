@@ -79,6 +79,7 @@ def test_it_strays_from_the_cpu_no_further_than_the_upload_cache(granite, emulat
     assert divergence[True] < 1.3 * divergence[False] < 0.03
 
 
+@pytest.mark.extended
 def test_a_second_start_hits_more_in_its_first_tokens(granite, emulate, tmp_path):
     emulate()
     rates = []

@@ -183,6 +183,7 @@ def test_windows_without_performance_counters_has_no_swap(monkeypatch):
     assert hardware.ram().with_swap == hardware.ram().total
 
 
+@pytest.mark.extended
 def test_the_printed_call_loads_the_plan(model, emulate):
     emulate(vram_mib=160)
     result = run_command("plan", "-m", model, "--json")

@@ -7,6 +7,7 @@ import pytest
 from support.processes import run_command
 
 from devtools import qwen_shape
+from llamahybrid._cli import plan as plan_command
 from llamahybrid._planning import hardware
 from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.plan import load_request, make_plan, plan_for_agents
@@ -62,8 +63,10 @@ def test_an_agent_gets_64k_where_that_costs_little(plan, emulate):
 
 def test_plan_prices_the_disk_a_smaller_quant_and_more_context(qwen):
     flags = ["plan", qwen, "--vram-mib", 8192, "--ram-mib", 9000, "--disk-gbps", 0.5]
-    text, report = run_command(*flags).stdout, json.loads(run_command(*flags, "--json").stdout)
-    assert "from disk, at 0.5 GB/s" in text and "A quant of" in text and "-ctk q8_0" in text
+    report = json.loads(run_command(*flags, "--json").stdout)
+    assert all(
+        part in plan_command._speeds(report) for part in ("at 0.5 GB/s", "A quant of", "-ctk q8_0")
+    )
     disk, speed = report["disk"], report["predicted"][0]["decode_tps"]
     assert disk["bytes_per_token"] / 0.5e9 * speed == pytest.approx(disk["share_of_token"])
     (plain,) = (row for row in report["longer_contexts"] if row["n_ctx"] == 65536)

@@ -203,6 +203,7 @@ def test_a_users_format_or_handler_wins(load):
     assert llm.create_chat_completion(QUESTION) == (llm, QUESTION, 40)
 
 
+@pytest.mark.extended
 def test_a_long_stream_is_parsed_less_and_less_often(load):
     llm = load("qwen-chat", n_ctx=2048)
     text = "international " * 1500

@@ -61,7 +61,7 @@ def test_the_flags_and_variables_are_the_servers_own():
     for spellings, variables in (server_flags.VALUES | server_flags.SWITCHES).values():
         known.append((spellings.split(), variables.split()))
     for spellings, variables in known:
-        if spellings[0] not in server_command.IN_THE_SERVERS_WORDS:
+        if spellings[0] not in ("--moe-ram-mib", *server_command.IN_THE_SERVERS_WORDS):
             theirs = [
                 each
                 for each in entries
@@ -80,7 +80,7 @@ OPTIONS = [
     ["--drafter none", "--drafter ngram", "--spec-draft-n-max 0", "--spec-draft-n-max 4"],
     ["-c 512", "-ub 64", "-b 128", "-t 1", "-tb 1"],
     ["-ctk q8_0", "-ctk f32 -ctv f32", "-fa off", "-nkvo"],
-    ["--no-op-offload", "--no-mmap", "--swa-full", "-ts 1"],
+    ["--no-op-offload", "--no-mmap", "--swa-full", "-ts 1", "--moe-ram-mib 1"],
 ]
 
 

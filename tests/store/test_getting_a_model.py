@@ -40,8 +40,8 @@ def test_plan_compares_the_quants_from_their_headers(tmp_path):
     assert [row["from_disk"] for row in (small, usual, large)] == [False, True, True]
     assert small["decode_tps"] > usual["decode_tps"] > large["decode_tps"] > 0
     assert small["placement"] == report["placement"] == "hybrid" and small["has_mtp"]
-    assert "from_pretrained('a/b:UD-IQ2_XXS'" in report["python"]
-    assert "serve -hf a/b:UD-IQ2_XXS" in report["server"]
+    assert "from_pretrained('a/b', 'Qwen3.6-UD-IQ2_XXS.gguf'," in report["python"]
+    assert "serve -hf a/b -hff Qwen3.6-UD-IQ2_XXS.gguf" in report["server"]
     # One vocabulary serves all three.
     with files["Qwen3.6-Q8_0.gguf"].open("rb") as file:
         one_header = header_size(file.read(1 << 24), "")
@@ -145,7 +145,7 @@ def test_the_mtp_and_vision_files_reach_the_server_and_python_finds_the_model(ti
         chat = run_command("chat", "a/b", "-p", "Hi", "-n", 4, env=environment, errors="replace")
     assert all(part in line for part in ("mmproj-F16.gguf", "mtp-m-Q8_0.gguf", "--alias a/b"))
     assert "drafter mtp (mtp-m-Q8_0.gguf)" in chat.stderr
-    code = "from llamahybrid import Llama; print(Llama.from_pretrained('a/b:q4_k_m').model_path)"
+    code = "from llamahybrid import Llama; print(Llama.from_pretrained('a/b', 'm-*').model_path)"
     assert run_python(code, env=environment).stdout.strip().endswith("m-Q4_K_M.gguf")
 
 

@@ -165,6 +165,7 @@ print((memory.rss - memory.shared - llm.cache_stats().device_bytes) / 2**20)
 """
 
 
+@pytest.mark.extended
 def test_the_experts_are_in_host_memory_once(granite, emulate):
     emulate()  # whose "device" memory is this process's too
     cache = {"moe_cache_mib": 100, "n_ubatch": 512}
