@@ -58,6 +58,10 @@ def main(arguments: Sequence[str]) -> None:
     placements = duel.placements if duel else args.placements or runs.PLACEMENTS
     args.expert_mib = duel.expert_mib if duel else args.expert_mib
     bench = runs.Bench(model, args.expert_mib, text)
+    if args.chart and not placements:
+        raise ValueError(
+            "--chart draws placements, and this model needs none here: give --expert-mib"
+        )
     needs_gpu = bool({*placements} - {*runs.WITHOUT_GPU})
     if needs_gpu and not gpus:
         raise RuntimeError(

@@ -208,12 +208,12 @@ def _disk(planned: Planned) -> dict[str, float] | None:
     if not layout.ram_bytes:
         return None
     fitting = (layout.ram_bytes + layout.cache_bytes) / layout.host_expert_bytes(planner.facts)
+    weights = sum(each.size for each in planner.facts.tensors.values())
     return {
         "gbps": planner.machine.disk_gbps(planner.request.path),
         "bytes_per_token": costs.disk_bytes(planner.facts, layout),
         "share_of_token": planned.disk_seconds / planned.token_seconds,
-        "fitting_size_bytes": min(1, fitting)
-        * sum(each.size for each in planner.facts.tensors.values()),
+        "fitting_size_bytes": min(1, fitting) * weights,
     }
 
 
