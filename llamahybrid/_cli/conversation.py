@@ -192,7 +192,9 @@ def _read_messages(path: Path) -> Messages:
         in_turn = isinstance(found, list) and [each["role"] for each in messages] == roles
         if in_turn and all(isinstance(each["content"], str) for each in messages):
             return messages
-    except (json.JSONDecodeError, TypeError, KeyError, AttributeError):
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is not a saved conversation, nor JSON: {error}") from None
+    except (TypeError, KeyError, AttributeError):
         pass
     raise ValueError(
         f"{path} is not a saved conversation: a JSON list of messages with a role and a text, "

@@ -229,8 +229,9 @@ def _speeds(report: dict[str, Any]) -> str:
     for key, more in (("longer_contexts", ""), ("quantised_kv", "   with -ctk q8_0 -ctv q8_0")):
         for row in report[key]:
             change = row["decode_tps"] / report["predicted"][0]["decode_tps"] - 1
+            moved = f", {row['placement']}" * (row["placement"] != report["placement"])
             lines.append(
-                f"  with -c {row['n_ctx']:<6}{row['decode_tps']:7.1f} tokens/s   {change:+.0%}{more}"
+                f"  with -c {row['n_ctx']:<6}{row['decode_tps']:7.1f} tokens/s   {change:+.0%}{moved}{more}"
             )
     if report["served_n_ctx"] != report["settings"]["n_ctx"]:
         lines.append(f"Without -c, serve takes {report['served_n_ctx']:,} tokens, for agents.")

@@ -184,7 +184,9 @@ def plan_for_agents(request: LoadRequest, machine: Machine | None = None) -> Pla
 
 def _costs_little(other: Planned, usual: Planned) -> bool:
     fits = other.choice.needs.host.total <= other.planner.machine.ram.available
-    if not fits or other.plan.notes != usual.plan.notes:
+    # A layer that leaves the GPU costs a prompt far more than the prediction for a token shows.
+    loses_layers = other.choice.layout.n_cpu_layers > usual.choice.layout.n_cpu_layers
+    if not fits or loses_layers or other.plan.notes != usual.plan.notes:
         return False
     same = other.choice.layout == usual.choice.layout  # which spares measuring the machine
     return same or usual.token_seconds / other.token_seconds > AGENT_SPEED

@@ -103,3 +103,17 @@ def test_a_cold_cache_starts_with_the_first_layers_and_gives_them_up(granite, em
         for token in (100, 101):
             llm.decode([token])
         assert sum(layer.resident for layer in llm.cache_stats().layers[12:]) > stats.slots / 10
+
+
+@pytest.mark.parametrize("placement", [{}, {"n_cpu_moe": 24}, {"moe_cache_mib": 100}])
+def test_a_quantised_kv_cache_fits_the_graph_of_a_model_with_few_tensors(
+    placement, granite, load, emulate
+):
+    emulate()
+    llm = load(
+        granite, type_k="q8_0", type_v="q8_0", flash_attn=True, n_ctx=64, use_mmap=True, **placement
+    )
+    assert (
+        "Paris"
+        in llm("The capital of France is", max_tokens=3, temperature=0)["choices"][0]["text"]
+    )
