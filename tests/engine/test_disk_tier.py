@@ -121,6 +121,15 @@ def test_an_expert_in_vram_leaves_its_place_in_ram_to_another(tiny, emulate, tmp
         assert sum(reads(llm, [token]) for token in range(60)) == 0
 
 
+def test_so_does_one_that_has_just_been_uploaded(tiny, emulate):
+    emulate()
+    sizes = {"moe_cache_mib": 1, "moe_ram_mib": 34 * SLOT_MIB}
+    with Probe(tiny("qwen3moe"), **sizes) as llm:
+        n_slots = llm.cache_stats().slots
+        n_reads = sum(reads(llm, [token]) for token in range(40))
+    assert n_slots + 34 > 64 and n_reads == 64  # so none was read twice
+
+
 def test_the_profile_is_kept_without_a_gpu_and_says_what_to_read_first(tiny, tmp_path):
     settings = {"moe_ram_mib": 24 * SLOT_MIB, "moe_cache_profile": tmp_path / "p.moeprof"}
     with Probe(tiny("qwen3moe"), **settings) as llm:
