@@ -41,11 +41,11 @@ def python(*arguments, cwd=None, **more):
 @pytest.mark.parametrize("first", ["llama_cpp", "llamahybrid"])
 def test_the_stock_package_gives_the_same_in_the_same_process(first, tiny, granite, smollm2):
     models = (
-        [granite, tiny("qwen3moe"), tiny("mtp")]
+        [tiny("qwen3moe"), tiny("mtp")]
         if first == "llama_cpp"
         else [smollm2, tiny("qwen35moe"), tiny("gpt-oss")]
     )
-    python(SCRIPTS / "differential.py", first, *models)
+    python(SCRIPTS / "differential.py", first, granite, *models)
 
 
 @pytest.mark.parametrize(

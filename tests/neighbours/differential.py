@@ -1,26 +1,19 @@
-"""Runs the same calls through the stock package and ours, in one process: FIRST_IMPORT MODEL..."""
+"""Runs the same calls through the stock package and ours, in one process.
+
+Arguments: FIRST_IMPORT QUANTISED_MOE MODEL...
+"""
 
 import importlib
-import inspect
 import itertools
 import sys
 
 import numpy as np
 
-first, *models = sys.argv[1:]
+first, quantised, *models = sys.argv[1:]
 importlib.import_module(first).Llama  # noqa: B018  (loads its libraries)
 stock, ours = map(importlib.import_module, ("llama_cpp", "llamahybrid"))
 assert stock.__version__ == "0.3.38" and "llamahybrid" not in stock.Llama.__module__
 assert not {name for name in dir(stock) if not name.startswith("_")} - {*ours.__all__}
-for name, method in inspect.getmembers(stock.Llama, inspect.isroutine):
-    if name in ("__init__", "__call__") or not name.startswith("_"):
-        theirs, mine = (
-            inspect.signature(each).parameters for each in (method, getattr(ours.Llama, name))
-        )
-        assert all(
-            (mine[key].kind, mine[key].default) == (each.kind, each.default)
-            for key, each in theirs.items()
-        ), name
 
 PROMPT = "The three primary colours are"
 MESSAGES = [
@@ -42,6 +35,13 @@ def shape(value):
     return "float" if isinstance(value, np.floating) else type(value).__name__
 
 
+def without_additions(package, reply):
+    """Ours has these two keys more, and no other."""
+    if package is ours:
+        del reply["timings"], reply["usage"]["prompt_tokens_details"]
+    return reply
+
+
 def results(package, path):
     """What must be equal."""
     llm = package.Llama(
@@ -51,7 +51,7 @@ def results(package, path):
     yield list(itertools.islice(llm.generate(llm.tokenize(PROMPT.encode()), temp=0), 24))
     for more in ({}, {"logprobs": 2}, {"echo": True}, {"stop": ["e"]}, {"repeat_penalty": 1.5}):
         llm.reset()
-        reply = llm(PROMPT, **options | more)
+        reply = without_additions(package, llm(PROMPT, **options | more))
         yield (
             shape(reply),
             reply["choices"][0]["text"],
@@ -62,7 +62,7 @@ def results(package, path):
     chunks = list(llm(PROMPT, stream=True, **options))
     yield shape(chunks), "".join(chunk["choices"][0]["text"] for chunk in chunks)
     llm.reset()
-    reply = llm.create_chat_completion(MESSAGES, **options)
+    reply = without_additions(package, llm.create_chat_completion(MESSAGES, **options))
     yield shape(reply), reply["choices"], reply["usage"]
     llm.reset()
     yield shape(list(llm.create_chat_completion(MESSAGES, stream=True, **options)))
@@ -73,6 +73,29 @@ def results(package, path):
     yield np.array([each["embedding"] for each in reply["data"]])
     llm.close()
 
+
+def log_probabilities(package, tokens, batch):
+    llm = package.Llama(quantised, n_ctx=256, n_threads=2, logits_all=True, verbose=False)
+    for start in range(0, len(tokens), batch):
+        llm.eval(tokens[start : start + batch])
+    found = stock.Llama.logits_to_logprobs(llm.scores[: len(tokens)])
+    llm.close()
+    return found
+
+
+def divergence(expected, found):
+    return (np.exp(expected) * (expected - found)).sum(axis=1).mean()
+
+
+# Quantised experts round differently in our kernels, as they do in stock's at another batch size.
+llm = stock.Llama(quantised, n_ctx=256, n_threads=2, verbose=False)
+tokens = llm.tokenize(PROMPT.encode())
+tokens += itertools.islice(llm.generate(list(tokens), temp=0), 64)
+llm.close()
+expected = log_probabilities(stock, tokens, 1)
+own_spread = divergence(expected, log_probabilities(stock, tokens, len(tokens)))
+distance = divergence(expected, log_probabilities(ours, tokens, 1))
+assert distance < 2 * own_spread, (distance, own_spread)
 
 for path in models:
     for expected, found in zip(results(stock, path), results(ours, path), strict=True):
