@@ -14,7 +14,11 @@ from llamahybrid import Profile
 pytestmark = pytest.mark.wine
 PYTHON = ["wine", os.environ.get("WINDOWS_PYTHON")]
 PACKAGE = os.environ.get("WINDOWS_PACKAGE")
-QUESTION = "Translate into Japanese and French: good morning"
+# The two builds round differently, so the reply must have no near-tie: each token leads by 1.4 or more.
+# Granite's own system prompt holds the day's date.
+SYSTEM = "Repeat the user's words exactly."
+QUESTION = "Good morning in Japanese is おはよう, and in French it is bonjour."
+ASK = ["-sys", SYSTEM, "-p", QUESTION, "-n", "32", "--temp", "0"]
 CACHE = ["--moe-cache-hybrid", "--moe-cache-mib", "200", "-c", "512", "-t", "2", "-fa", "on"]
 
 NO_FILES = dict.fromkeys(["stdin", "stderr"], subprocess.DEVNULL)  # Python under Wine refuses one
@@ -37,13 +41,14 @@ def output(command, environment=None):
 
 
 def answer(url):
-    body = {"messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 32}
+    messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": QUESTION}]
+    body = {"messages": messages, "temperature": 0, "max_tokens": 32}
     with DIRECT.open(f"{url}/v1/chat/completions", json.dumps(body).encode()) as reply:
         return json.load(reply)["choices"][0]["message"]["content"]
 
 
 def test_chat_gives_linuxs_text_and_profile(granite, tmp_path):
-    chat = ["chat", "-m", granite, "-p", QUESTION, "-n", "32", "--temp", "0", *CACHE]
+    chat = ["chat", "-m", granite, *ASK, *CACHE]
     chat += ["--moe-cache-upload-mib", "4", "--moe-cache-profile"]
     for _ in ("cold", "from the profile"):
         expected = output([*LLAMAHYBRID, *chat, "linux.moeprof"])
@@ -52,12 +57,12 @@ def test_chat_gives_linuxs_text_and_profile(granite, tmp_path):
     windows, linux = (
         Profile.load(tmp_path / name) for name in ("Zoë/模型.moeprof", "linux.moeprof")
     )
-    assert windows.scores == pytest.approx(linux.scores, abs=0.05 * float(linux.scores.max()))
+    # The router has near-ties too, each of which moves a token's whole weight to another expert.
+    assert abs(windows.scores - linux.scores).sum() < 0.03 * linux.scores.sum()
 
 
 def test_the_server_gives_linuxs_text_and_keeps_its_profile(granite, tmp_path):
-    # Each side measures its own rates, and would share the prompt's experts, and round them, by those.
-    serve = ["serve", "-m", granite, *CACHE, "--no-op-offload"]
+    serve = ["serve", "-m", granite, *CACHE]
     serve += ["--moe-cache-upload-mib", "4", "--moe-cache-profile"]
     with http_server([*LLAMAHYBRID, *serve, "linux.moeprof"]) as url:
         expected = answer(url)
@@ -73,7 +78,7 @@ def test_the_server_gives_linuxs_text_and_keeps_its_profile(granite, tmp_path):
 
 
 def test_experts_come_from_disk(granite):
-    chat = ["chat", granite, "-p", QUESTION, "-n", "32", "--temp", "0", "-ngl", "0", "-c", "512"]
+    chat = ["chat", granite, *ASK, "-ngl", "0", "-c", "512"]
     expected = output([*PYTHON, "-m", "llamahybrid", *chat], on_windows())
     found = output([*PYTHON, "-m", "llamahybrid", *chat, "--moe-ram-mib", "100"], on_windows())
     assert found == expected != ""
