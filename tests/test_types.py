@@ -4,6 +4,8 @@ import pydoc
 import subprocess
 import sys
 
+from support import ROOT
+
 from llamahybrid import Llama
 
 PROGRAM = """
@@ -42,6 +44,7 @@ with Llama("model.gguf", n_ctx=4096, type_k="q8_0", draft=DraftConfig("mtp", n_m
 def test_mypy_accepts_a_program_and_rejects_its_mistakes(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     command = [sys.executable, "-m", "mypy", "--strict", "program.py"]  # a needless ignore fails
+    command += ["--cache-dir", ROOT / ".mypy_cache/program"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
