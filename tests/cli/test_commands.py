@@ -117,6 +117,7 @@ def test_a_reply_is_shown_as_markdown_with_its_reasoning_dimmed():
     assert not re.search(r"```|\*\*|The end|\x1b\[2J", shown)
 
 
+@pytest.mark.extended
 def test_the_server_is_planned_drafts_and_answers_eight_clients(tiny, emulate, tmp_path):
     emulate()
     command = [
@@ -156,6 +157,7 @@ def test_the_server_is_planned_drafts_and_answers_eight_clients(tiny, emulate, t
     assert "default.moeprof" in (tmp_path / "log").read_text(errors="replace")
 
 
+@pytest.mark.extended
 def test_the_openai_client_streams_and_calls_a_tool_with_no_flags(granite):
     tool = {
         "name": "get_weather",

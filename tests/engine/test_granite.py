@@ -54,6 +54,7 @@ def test_it_chats_through_the_server(granite, rpc, tmp_path):
     assert Profile.load(profile).scores.shape == (24, 32)
 
 
+@pytest.mark.extended
 def test_the_chat_command_reports_speed_and_hits(granite, emulate):
     emulate()
     flags = ["-m", granite, "--moe-cache-mib", 200, "-c", 512, "-n", 12, "--temp", 0]

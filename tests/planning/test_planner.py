@@ -214,6 +214,7 @@ print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss, file=sys.stderr)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's peak of memory")
+@pytest.mark.extended
 def test_planning_for_a_described_machine_reads_no_weights(tmp_path):
     path = qwen_shape.write_hollow(tmp_path / "qwen.gguf")
     assert path.stat().st_size > 21e9 and read_facts(path).n_layer == 40

@@ -84,6 +84,7 @@ OPTIONS = [
 ]
 
 
+@pytest.mark.extended
 @settings(max_examples=12, suppress_health_check=list(HealthCheck))
 @given(st.tuples(*(st.sampled_from(["", *choices]) for choices in OPTIONS)))
 def test_what_plan_prints_starts_a_server_and_a_model_with_that_plan(tiny, flags):

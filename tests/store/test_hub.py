@@ -81,6 +81,7 @@ def test_a_download_goes_on_after_ctrl_c(damaged, large, tmp_path):
     assert chat.returncode == 130 and conduct.starts[1] > 0 and len(conduct.starts) == 2 + damaged
 
 
+@pytest.mark.extended
 def test_a_connection_that_keeps_dropping_gets_one_line(large, tmp_path):
     with mock_hub({"m.gguf": large}, tmp_path / "hub", Conduct(last_byte=MIB)) as environment:
         result = run_command(

@@ -57,7 +57,10 @@ def test_without_a_gpu_it_compares_our_kernels_with_llama_cpps(tiny):
     assert all(row["decode_tps"] > 0 == row["hit_rate"] for row in report["rows"])
 
 
-@pytest.mark.parametrize(("vram_mib", "placement"), [(130, "hybrid"), (4096, "all-on-gpu")])
+@pytest.mark.parametrize(
+    ("vram_mib", "placement"),
+    [pytest.param(130, "hybrid", marks=pytest.mark.extended), (4096, "all-on-gpu")],
+)
 def test_with_no_flags_it_ends_in_a_verdict_on_the_plan(vram_mib, placement, emulate, tmp_path):
     emulate(vram_mib=vram_mib)
     synthetic.write_model(path := tmp_path / "m.gguf", fixtures.ROOMY)

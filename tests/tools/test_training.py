@@ -94,6 +94,7 @@ def test_a_trained_drafter_is_accepted_and_a_lora_mends_a_poor_one(
 
 
 @pytest.mark.parametrize("stop_at", [20, 45])  # while writing, and while training
+@pytest.mark.extended
 def test_a_run_resumes_after_ctrl_c(stop_at, counting, draft, monkeypatch, tmp_path):
     ticks = itertools.count()
 
