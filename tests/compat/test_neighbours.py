@@ -45,7 +45,8 @@ def test_the_stock_package_gives_the_same_in_the_same_process(first, tiny, grani
         if first == "llama_cpp"
         else [smollm2, tiny("qwen35moe"), tiny("gpt-oss")]
     )
-    python(SCRIPTS / "differential.py", first, granite, *models)
+    path = os.pathsep.join([environment()["PYTHONPATH"], str(ROOT / "tests")])
+    python(SCRIPTS / "differential.py", first, granite, *models, PYTHONPATH=path)
 
 
 @pytest.mark.parametrize(

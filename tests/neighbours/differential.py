@@ -15,6 +15,8 @@ stock, ours = map(importlib.import_module, ("llama_cpp", "llamahybrid"))
 assert stock.__version__ == "0.3.38" and "llamahybrid" not in stock.Llama.__module__
 assert not {name for name in dir(stock) if not name.startswith("_")} - {*ours.__all__}
 
+from support.probe import mean_kl  # noqa: E402  (it imports llamahybrid, which may not come first)
+
 PROMPT = "The three primary colours are"
 MESSAGES = [
     {"role": "system", "content": "Be brief."},
@@ -74,17 +76,13 @@ def results(package, path):
     llm.close()
 
 
-def log_probabilities(package, tokens, batch):
+def logits(package, tokens, batch):
     llm = package.Llama(quantised, n_ctx=256, n_threads=2, logits_all=True, verbose=False)
     for start in range(0, len(tokens), batch):
         llm.eval(tokens[start : start + batch])
-    found = stock.Llama.logits_to_logprobs(llm.scores[: len(tokens)])
+    found = np.array(llm.scores[: len(tokens)])
     llm.close()
     return found
-
-
-def divergence(expected, found):
-    return (np.exp(expected) * (expected - found)).sum(axis=1).mean()
 
 
 # Quantised experts round differently in our kernels, as they do in stock's at another batch size.
@@ -92,9 +90,9 @@ llm = stock.Llama(quantised, n_ctx=256, n_threads=2, verbose=False)
 tokens = llm.tokenize(PROMPT.encode())
 tokens += itertools.islice(llm.generate(list(tokens), temp=0), 64)
 llm.close()
-expected = log_probabilities(stock, tokens, 1)
-own_spread = divergence(expected, log_probabilities(stock, tokens, len(tokens)))
-distance = divergence(expected, log_probabilities(ours, tokens, 1))
+expected = logits(stock, tokens, 1)
+own_spread = mean_kl(logits(stock, tokens, len(tokens)), expected)
+distance = mean_kl(logits(ours, tokens, 1), expected)
 assert distance < 2 * own_spread, (distance, own_spread)
 
 for path in models:
