@@ -12,6 +12,7 @@ from llamahybrid import __version__, _llama_cpp
 from llamahybrid._cli import flags
 from llamahybrid._native import LIBRARY_FOLDER, backends, devices, kernels, llama
 from llamahybrid._planning import hardware
+from llamahybrid._planning.gpu_advice import unused_gpu
 from llamahybrid._planning.machine import Machine
 from llamahybrid._store.folders import cache_folder
 
@@ -71,7 +72,7 @@ def main(arguments: Sequence[str]) -> None:
         "rates": {"kind": devices.kind_of_figures()}
         | {name: round(rate, 2) for name, rate in rates.items() if 0 < rate < math.inf},
     }
-    advice = machine.unused_gpu()
+    advice = unused_gpu(machine.gpus)
     if args.json:
         print(json.dumps(report | {"advice": advice}, indent=2))
         return

@@ -6,7 +6,6 @@ import contextlib
 import os
 import platform
 import re
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,6 @@ from pathlib import Path
 import psutil
 
 SYSTEM = Path("/")
-PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}
 
 
 @dataclass(frozen=True)
@@ -91,11 +89,3 @@ def ram() -> Ram:
 def cpu_name() -> str:
     named = re.search(r"model name\s*: (.*)", _read("proc/cpuinfo"))
     return named[1] if named else platform.processor() or platform.machine()
-
-
-def gpu_vendor() -> str | None:
-    """By what the system says, whatever this build can use."""
-    if shutil.which("nvidia-smi"):
-        return "NVIDIA"
-    found = {path.read_text().strip() for path in SYSTEM.glob("sys/class/drm/card*/device/vendor")}
-    return next((name for code, name in PCI_VENDORS.items() if code in found), None)

@@ -15,6 +15,7 @@ from llamahybrid._drafting.source import Source, missing_mtp
 from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._planning.costs import CACHES, HYBRID, MIB
 from llamahybrid._planning.dry_run import LoadRequest, Memory
+from llamahybrid._planning.gpu_advice import unused_gpu
 from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.planner import Choice, Planner
 from llamahybrid._settings.draft_config import AUTO
@@ -140,7 +141,7 @@ def make_plan(request: LoadRequest, machine: Machine | None = None) -> Planned:
         notes.append(f"the hybrid cache will stand idle with this model, as {obstacle}")
     if choice.needs.host.total > machine.ram.total:
         notes.append("the weights in RAM do not fit it, and will be read from disk again and again")
-    if given.n_gpu_layers != 0 and (advice := machine.unused_gpu()):
+    if given.n_gpu_layers != 0 and (advice := unused_gpu(machine.gpus)):
         notes.append(advice)
 
     share = choice.layout.cache_bytes / max(1, sum(gpu.context for gpu in choice.needs.gpus))

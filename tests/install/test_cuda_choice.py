@@ -11,6 +11,7 @@ from support.nvidia import write_nvidia_smi
 
 from buildsystem import backend, cuda, cuda_wheels
 from llamahybrid._native import backends
+from llamahybrid._planning.gpu_advice import unused_gpu
 from llamahybrid._planning.machine import Machine
 
 OLD_CARD = {"name": "GeForce GTX 1070", "capability": "6.1"}
@@ -94,7 +95,7 @@ def test_what_is_too_old_gets_its_cure_from_the_build_and_from_doctor(facts, cur
     with pytest.raises(SystemExit, match=cure) as refusal:
         downloads()
     assert "\n" not in str(refusal.value)
-    assert Machine.here().unused_gpu().split(", as ", 1)[1] in str(refusal.value)
+    assert unused_gpu(Machine.here().gpus).split(", as ", 1)[1] in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_doctor_names_what_keeps_the_gpu_unused(has_driver, problem, cure, card,
     if has_driver:
         card()
     monkeypatch.setattr(backends, "problems", lambda: {"CUDA": problem} if problem else {})
-    assert cure in Machine.here().unused_gpu()
+    assert cure in unused_gpu(Machine.here().gpus)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from llamahybrid import Llama
 from llamahybrid._cli import server_flags, setting_flags
 from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._native import devices, rates
-from llamahybrid._planning import costs, hardware
+from llamahybrid._planning import costs, gpu_advice, hardware
 from llamahybrid._planning.machine import Machine
 
 
@@ -137,7 +137,7 @@ def test_a_split_model_gets_the_same_plan(model, emulate, plan_of, tmp_path):
 
 
 def test_a_gpu_that_the_build_cannot_use_is_pointed_out(plan_of, monkeypatch):
-    monkeypatch.setattr(hardware, "gpu_vendor", lambda: "NVIDIA")
+    monkeypatch.setattr(gpu_advice, "gpu_vendor", lambda: "NVIDIA")
     with pytest.warns(RuntimeWarning, match="CUDA"):
         assert plan_of().placement == "cpu"
 
