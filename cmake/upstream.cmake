@@ -50,9 +50,12 @@ else()
     set(CMAKE_INSTALL_RPATH "$ORIGIN")
 endif()
 
+set(CMAKE_UNITY_BUILD_RELOCATABLE ON)  # or ccache shares llama.cpp's unity files with no other checkout
 add_subdirectory("${LLAMA_DIR}" llama.cpp EXCLUDE_FROM_ALL)
 
 # The patches' call sites include our headers.
-foreach (target ggml-base llama llama-common server-context llama-server-impl)
-    target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/llamahybrid/csrc")
+foreach (target ggml-base ggml-cuda ggml-hip ggml-musa llama llama-common server-context llama-server-impl)
+    if (TARGET ${target})
+        target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/llamahybrid/csrc")
+    endif()
 endforeach()

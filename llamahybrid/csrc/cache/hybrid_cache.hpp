@@ -58,6 +58,7 @@ private:
         int max_tokens = 0;
         bool borrows = false;           // for a large batch: see large_batch.cpp
         ggml_tensor * misses = nullptr; // of such a batch, while its graph is built
+        ggml_tensor * lookup = nullptr; // of its slots, likewise
         ExpertWeights weights;
         std::unordered_map<const ggml_tensor *, std::vector<float>> small; // host copies of biases and scales
         std::vector<int32_t> routed; // this batch's experts, [n_tokens][n_used]

@@ -9,6 +9,7 @@
 #include "llama-graph.h"
 #include "llama-model.h"
 #include "log.hpp"
+#include "routing_hint.hpp"
 #include "tensor_marks.hpp"
 
 #include <algorithm>
@@ -35,6 +36,15 @@ ggml_tensor * look_up_slots(ggml_context * ctx, ggml_tensor * map, int layer, gg
     columns->ne[3] = n_tokens;
     columns->nb[3] = 0;
     return ggml_get_rows(ctx, columns, ggml_view_3d(ctx, ids, 1, n_used, n_tokens, ids->nb[0], ids->nb[1], 0));
+}
+
+// The layer's products are the graph's last nodes but its weighted sum.
+void hint_products(ggml_cgraph * graph, const ggml_tensor * lookup, ggml_tensor * ids, int n_experts) {
+    for (int i = ggml_graph_n_nodes(graph) - 1; ggml_graph_node(graph, i) != lookup; --i) {
+        if (ggml_tensor * node = ggml_graph_node(graph, i); node->op == GGML_OP_MUL_MAT_ID && node->src[2]->view_src == lookup) {
+            hint_routing(node, ids, n_experts);
+        }
+    }
 }
 
 bool is_miss_op(const ggml_tensor * node) {
@@ -107,6 +117,7 @@ llama_moe_cache_lookup HybridCache::build_lookup(const llm_graph_context & g, co
     }
 
     layer.in_graph = true;
+    layer.lookup = slots;
     layer.misses = nullptr;
     if (layer.shares(ids->ne[1])) {
         describe_weights(layer, g, from, nullptr);
@@ -156,6 +167,7 @@ ggml_tensor * HybridCache::build_misses(Layer & layer, const llm_graph_context &
 ggml_tensor * HybridCache::add_misses(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids, ggml_tensor * hits) const {
     Layer & layer = *layer_of_.at(from.down_exps);
     describe_weights(layer, g, from, hits);
+    hint_products(g.gf, layer.lookup, ids, layout_.n_expert);
     ggml_tensor * sum = ggml_add(g.ctx0, hits, layer.misses ? layer.misses : build_misses(layer, g, from, ids));
     ggml_backend_sched_set_tensor_backend(g.sched, sum, layer.store->backend());
     return sum;
