@@ -20,7 +20,7 @@ from gguf import GGMLQuantizationType as Type
 
 from devtools import synthetic
 from devtools.synthetic import Dimensions, Floats
-from llamahybrid._formats.files import StrPath, write_sparse
+from llamahybrid._formats.files import StrPath
 from llamahybrid._tools.bench.runs import ASCENDING_TEXT
 
 FULL_LAYERS, FULL_VOCABULARY, FULL_CONTEXT, WIDTH = 40, 248_320, 262_144, 2048
@@ -31,7 +31,14 @@ POPULARITY, PERSISTENCE, OFF_TOPIC = 0.58, 0.55, 0.42
 QUIET = 0.01
 
 
-def shape(n_layer: int) -> synthetic.Shape:
+def larger_layers(n_layer: int) -> list[int]:
+    """Those of UD-Q4_K_M whose down projections are Q6_K. A shorter model has the last two."""
+    return [34, 38, 39] if n_layer == FULL_LAYERS else [n_layer - 2, n_layer - 1]
+
+
+def shape(n_layer: int, up: Type = Type.Q4_K, down: Type = Type.Q5_K) -> synthetic.Shape:
+    """`up` and `down` are the experts' types, by default those of UD-Q4_K_M."""
+    larger = larger_layers(n_layer) if down == Type.Q5_K else []
     dense = "qkv attn_gate _q _k _v attn_output ssm_out gate_shexp up_shexp down_shexp eh_proj embd"
     return synthetic.Shape(
         "qwen35moe",
@@ -49,7 +56,8 @@ def shape(n_layer: int) -> synthetic.Shape:
         value_heads=32,
         state_size=128,
         types={f"{name}.weight": Type.Q8_0 for name in dense.split()}
-        | {"down_exps.weight": Type.Q5_K, "exps.weight": Type.Q4_K, "output.weight": Type.Q6_K},
+        | {f"blk.{layer}.ffn_down_exps.weight": Type.Q6_K for layer in larger}
+        | {"down_exps.weight": down, "exps.weight": up, "output.weight": Type.Q6_K},
     )
 
 
@@ -98,11 +106,6 @@ def write(path: StrPath, n_layer: int = 12) -> None:
 
 
 def write_hollow(path: Path, up: Type = Type.Q4_K, down: Type = Type.Q5_K) -> Path:
-    """The whole model's header, with a hole in the file where its weights would be."""
-    whole = shape(FULL_LAYERS)
-    types = {**whole.types, "down_exps.weight": down, "exps.weight": up}
-    whole = dataclasses.replace(whole, types=types, context=FULL_CONTEXT)
-    writer, size = synthetic.start_model(path, whole, synthetic.add_byte_vocabulary)
-    writer.close()
-    write_sparse(path, header := path.read_bytes(), len(header) + size + 32)
-    return path
+    """The whole model, without its weights."""
+    whole = dataclasses.replace(shape(FULL_LAYERS, up, down), context=FULL_CONTEXT)
+    return synthetic.write_hollow(path, whole)

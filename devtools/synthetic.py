@@ -6,13 +6,14 @@ import ctypes
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import gguf
 import numpy as np
 import numpy.typing as npt
 from gguf import GGMLQuantizationType as Type
 
-from llamahybrid._formats.files import StrPath, replacing
+from llamahybrid._formats.files import StrPath, replacing, write_sparse
 from llamahybrid._native import ggml
 
 Floats = npt.NDArray[np.float32]
@@ -216,6 +217,14 @@ def start_model(
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     return writer, n_bytes
+
+
+def write_hollow(path: Path, shape: Shape) -> Path:
+    """The header, with a hole in the file where the weights would be. They read as zeros."""
+    writer, size = start_model(path, shape, add_byte_vocabulary)
+    writer.close()
+    write_sparse(path, header := path.read_bytes(), len(header) + size + 32)
+    return path
 
 
 def write_model(

@@ -27,7 +27,9 @@ void HybridCache::share_out(Layer & layer, const MissOp::Operand & ids) {
     }
     const bool pinned = layer.store->is_pinned(layout_.layers[layer.index].parts[0]);
     missing.resize(n_worth_uploading(missing_uses, rates_, pinned));
-    unmap_and_queue(policy_.borrow(layer.index, missing, layer.index));
+    const std::vector<Swap> borrowed = policy_.borrow(layer.index, missing, layer.index);
+    unmap_and_queue(borrowed);
+    unmap_and_queue(policy_.displace(layer.index, { missing.begin() + borrowed.size(), missing.end() }, n_uses));
     map_uploads(); // early, for the CPU's op to skip them; the device reads none before start_hits
     flush(/* in_background */ true);
     if (pinned) {

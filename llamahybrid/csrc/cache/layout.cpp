@@ -13,6 +13,7 @@ namespace lh {
 namespace {
 
 constexpr size_t MIB = 1024 * 1024;
+constexpr double MOST_FOR_LENDING = 0.6; // of the slots, that may be placed for the sake of prompts
 
 std::vector<ggml_tensor *> present(std::vector<ggml_tensor *> tensors) {
     tensors.erase(std::remove(tensors.begin(), tensors.end(), nullptr), tensors.end());
@@ -39,11 +40,17 @@ int gpu_that_runs(const Layout & layout, ggml_backend_dev_t device) {
     return -1;
 }
 
+bool can_join(const Layout & layout, const Pool & pool, const std::vector<ggml_tensor *> & parts) {
+    // CUDA's kernels find an expert by an int, which counts blocks or, without quantisation, values.
+    const size_t most_slots = (pool.layers.size() + 1) * layout.n_expert + layout.n_used + 1;
+    const auto overflows = [&](const ggml_tensor * part) { return most_slots * (part->nb[2] / part->nb[0]) > INT32_MAX; };
+    return same_layout(layout.layers[pool.layers[0]].parts, parts) && std::none_of(parts.begin(), parts.end(), overflows);
+}
+
 void join_pool(Layout & layout, int layer, int gpu) {
     LayerLayout & joining = layout.layers[layer];
     size_t pool = 0;
-    while (pool < layout.pools.size() && !(layout.gpu_of_pool[pool] == gpu &&
-                                           same_layout(layout.layers[layout.pools[pool].layers[0]].parts, joining.parts))) {
+    while (pool < layout.pools.size() && !(layout.gpu_of_pool[pool] == gpu && can_join(layout, layout.pools[pool], joining.parts))) {
         ++pool;
     }
     if (pool == layout.pools.size()) {
@@ -109,22 +116,31 @@ size_t overhead(const Layout & layout) {
     return bytes;
 }
 
-// Each pool gets one token's experts, then the same share of what it could still hold.
-void share_out(Layout & layout, size_t budget) {
-    size_t needed = overhead(layout);
-    double wanted = 0;
-    for (const Pool & pool : layout.pools) {
-        needed += pool.expert_bytes * layout.n_used;
-        wanted += double(pool.expert_bytes) * double(pool.layers.size() * layout.n_expert - layout.n_used);
+// Gives each pool one token's experts and this share of the others, but no fewer than `least`. Returns their bytes.
+size_t set_slots(Layout & layout, double share, int least) {
+    size_t bytes = 0;
+    for (Pool & pool : layout.pools) {
+        pool.n_slots = std::max(least, layout.n_used + int(share * double(pool.layers.size() * layout.n_expert - layout.n_used)));
+        bytes += pool.n_slots * pool.expert_bytes;
     }
+    return bytes;
+}
+
+// A real file has a few layers of other types, whose small pools could not lend a prompt enough slots. Their
+// batches would need llama.cpp's staging buffer, which takes more VRAM than raising those pools does.
+void share_out(Layout & layout, size_t budget) {
+    const size_t fixed = overhead(layout), needed = fixed + set_slots(layout, 0, 0);
     if (budget < needed) {
         throw std::runtime_error("a hybrid cache of " + std::to_string(budget / MIB) + " MiB cannot hold the experts of one token; it needs at least " +
                                  std::to_string((needed + MIB - 1) / MIB) + " MiB");
     }
-    const double share = std::min(1.0, double(budget - needed) / std::max(wanted, 1.0));
-    for (Pool & pool : layout.pools) {
-        pool.n_slots = layout.n_used + int(share * double(pool.layers.size() * layout.n_expert - layout.n_used));
+    const size_t room = budget - fixed;
+    const int least = double(set_slots(layout, 0, layout.n_slots_to_lend())) <= MOST_FOR_LENDING * double(room) ? layout.n_slots_to_lend() : 0;
+    double share = 0;
+    for (double step = 1; step > 1e-9; step /= 2) {
+        share += share + step <= 1 && set_slots(layout, share + step, least) <= room ? step : 0;
     }
+    set_slots(layout, share, least);
 }
 
 } // namespace

@@ -31,6 +31,8 @@ struct Layout {
     // a token, and one more, because CUDA's quantised matmul reads past the last expert.
     int n_addressable_slots(int pool) const { return pools[pool].n_slots + n_used; }
     int n_allocated_slots(int pool) const { return n_addressable_slots(pool) + 1; }
+    // With fewer, a pool would leave too much of a prompt to the CPU.
+    int n_slots_to_lend() const { return (n_expert + 1) / 2; }
     int gpu_of_layer(int layer) const { return gpu_of_pool[layers[layer].pool]; }
 };
 

@@ -146,6 +146,21 @@ std::vector<Swap> Policy::borrow(int layer, const std::vector<int> & experts, in
     return swaps;
 }
 
+std::vector<Swap> Policy::displace(int layer, const std::vector<int> & experts, const std::vector<int> & n_uses) {
+    std::vector<std::pair<int, int>> least_used; // uses and slot
+    for (int expert = 0; expert < n_expert_ && !experts.empty(); ++expert) {
+        if (const int slot = slots_of(layer)[expert]; slot != NO_SLOT) {
+            least_used.emplace_back(n_uses[expert], slot);
+        }
+    }
+    std::sort(least_used.begin(), least_used.end());
+    std::vector<Swap> swaps;
+    for (size_t i = 0; i < std::min(experts.size(), least_used.size()) && 2 * least_used[i].first < n_uses[experts[i]]; ++i) {
+        swaps.push_back(take_slot(int(index({ layer, experts[i] })), least_used[i].second));
+    }
+    return swaps;
+}
+
 std::vector<int> Policy::absent(int layer) const {
     std::vector<int> experts;
     for (int expert = 0; expert < n_expert_; ++expert) {

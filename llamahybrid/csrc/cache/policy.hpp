@@ -52,6 +52,9 @@ public:
     // Within a batch: gives these experts the coldest slots, as far as there are any, whatever their scores.
     // It evicts from neither their own layer nor the one that the device is about to run.
     std::vector<Swap> borrow(int layer, const std::vector<int> & experts, int running_layer);
+    // The same, when a pool of few layers has no more to lend: they take the slots of their own layer's
+    // experts that the batch uses less than half as often. `experts` descends by `n_uses`.
+    std::vector<Swap> displace(int layer, const std::vector<int> & experts, const std::vector<int> & n_uses);
     // The layer's experts that have no slot, highest score first.
     std::vector<int> absent(int layer) const;
 
