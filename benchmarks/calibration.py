@@ -3,7 +3,6 @@
 An argument, such as `-cautious` or `,kernel_us=2`, is added to each machine's name.
 """
 
-import os
 import sys
 
 import shared
@@ -24,7 +23,7 @@ VARIANT = "".join(sys.argv[1:])
 
 
 def decode_tps(bench: Bench, settings: Settings) -> float:
-    return Row("", settings, [bench.run(settings, 64, 96) for _ in range(3)]).decode_tps
+    return Row("", settings, [bench.run(settings, 64, 96)]).decode_tps
 
 
 def show(name: str, modelled: float, published: float) -> None:
@@ -35,7 +34,7 @@ def show(name: str, modelled: float, published: float) -> None:
 
 
 print(machine := f"rtx4060-laptop{VARIANT}")
-os.environ["LLAMAHYBRID_EMULATE"] = machine
+shared.emulate(machine)
 bench = Bench({"model_path": shared.granite(), **COMMON}, 256)
 for n_cpu_moe, published in [(0, 373.5), (24, 98.1), (16, 128.8)]:
     show(
@@ -46,8 +45,8 @@ for n_cpu_moe, published in [(0, 373.5), (24, 98.1), (16, 128.8)]:
 show("upload cache", decode_tps(bench, *bench.candidates("upload-cache")), 83.9)
 
 print(machine := f"rtx5060ti-pcie3{VARIANT}")
-os.environ["LLAMAHYBRID_EMULATE"] = machine
-bench = Bench({"model_path": shared.qwen(), **COMMON}, 3200 * shared.QWEN_SCALE)
+shared.emulate(machine)
+bench = Bench({"model_path": shared.qwen(), **COMMON}, shared.QWEN_EXPERT_MIB)
 (split,), (uploads,) = map(bench.candidates, ("layer-split", "upload-cache"))
 show("layer split", decode_tps(bench, split) * shared.QWEN_SCALE, 34.1)
 speeds = {
@@ -59,7 +58,7 @@ for small, large, published in GROWTH:
     show(f"prompts, -ub {large} / {small}, %", 100 * speeds[large] / speeds[small], 100 * published)
 show("upload cache", decode_tps(bench, uploads) * shared.QWEN_SCALE, 25.6)
 
-os.environ["LLAMAHYBRID_EMULATE"] = f"{machine},link_gbps=50"
+shared.emulate(f"{machine},link_gbps=50")
 print(
     f"With PCIe 5 x16 the upload cache is {decode_tps(bench, uploads) / decode_tps(bench, split):.2f}x the layer split"
 )

@@ -3,7 +3,6 @@
 Each has the setting that `llamahybrid bench` finds best, which saves the search.
 """
 
-import os
 import sys
 
 import shared
@@ -11,7 +10,7 @@ import shared
 from llamahybrid._tools.bench.runs import PLACEMENTS, Bench, Row, Settings
 
 path, machine, expert_mib, scale, upload_mib = (
-    (shared.qwen(), "rtx5060ti-pcie3", 3200 * shared.QWEN_SCALE, shared.QWEN_SCALE, 16)
+    (shared.qwen(), "rtx5060ti-pcie3", shared.QWEN_EXPERT_MIB, shared.QWEN_SCALE, 16)
     if sys.argv[1:] == ["qwen"]
     else (shared.granite(), "rtx4060-laptop", 384, 1, 1)
 )
@@ -20,12 +19,12 @@ BEST: dict[str, Settings] = {
     "hybrid": {"moe_cache_upload_mib": upload_mib},
 }
 for name in (machine, f"{machine}-cautious"):
-    os.environ["LLAMAHYBRID_EMULATE"] = name
+    shared.emulate(name)
     bench = Bench({"model_path": path, "flash_attn": True, "verbose": False}, expert_mib)
     rows = [Row(each, bench.candidates(each)[0] | BEST.get(each, {})) for each in PLACEMENTS]
     rows = rows if name == machine else [rows[0], rows[-1]]
-    for row in rows * 3:
-        row.runs.append(bench.run(row.settings, 128, 64))
+    for row in rows:
+        row.runs.append(bench.run(row.settings, 128, 128))
     for row in rows:
         token_ms, cpu_ms = (
             1000 * row.per_token(f"{of}_seconds") / scale for of in ("token", "cpu")

@@ -3,7 +3,6 @@
 Takes `granite` or `qwen`. Copies run at the full rate of the link, as from pinned memory.
 """
 
-import os
 import sys
 
 import shared
@@ -15,7 +14,7 @@ machine, path = (
     ("rtx5060ti-pcie3", shared.qwen()) if is_qwen else ("rtx4060-laptop", shared.granite())
 )
 for link_gbps in (3, 12, 50):
-    os.environ["LLAMAHYBRID_EMULATE"] = f"{machine},link_gbps={link_gbps},pageable_gbps={link_gbps}"
+    shared.emulate(f"{machine},link_gbps={link_gbps},pageable_gbps={link_gbps}")
     for share in (0.05, 0.17, 0.5):
         bench = Bench({"model_path": path, "flash_attn": True, "verbose": False}, 0)
         bench.expert_mib = share * sum(bench.facts.expert_bytes) / 2**20
@@ -23,7 +22,7 @@ for link_gbps in (3, 12, 50):
             Row(name, bench.best_for_decoding(name))
             for name in ("upload-cache", "cpu-share", "hybrid")
         ]
-        for row in rows * 3:
+        for row in rows:
             row.runs.append(bench.run(row.settings, 64, 64))
         *theirs, ours = (row.decode_tps for row in rows)
         print(f"{link_gbps:2} GB/s, {share:3.0%} cached: {ours / max(theirs):.2f}x", flush=True)

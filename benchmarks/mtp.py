@@ -4,7 +4,6 @@ An argument, such as `-cautious`, is added to the machine's name.
 """
 
 import contextlib
-import os
 import random
 import sys
 from statistics import median
@@ -17,7 +16,7 @@ from llamahybrid._tools.bench.runs import STOCK, Bench, Settings, llama_argument
 from llamahybrid._tools.training.evaluation import timed_reply
 
 ACCEPTANCE, LENGTHS, N_TOKENS, N_ROUNDS = 0.75, (0, 1, 2, 3), 96, 2
-os.environ["LLAMAHYBRID_EMULATE"] = "".join(["rtx5060ti-pcie3", *sys.argv[1:]])
+shared.emulate("".join(["rtx5060ti-pcie3", *sys.argv[1:]]))
 
 
 def speeds(settings: Settings, seed: int) -> list[float]:
@@ -54,7 +53,7 @@ def speeds(settings: Settings, seed: int) -> list[float]:
         return found
 
 
-bench = Bench({"model_path": shared.qwen()}, 3200 * shared.QWEN_SCALE)
+bench = Bench({"model_path": shared.qwen()}, shared.QWEN_EXPERT_MIB)
 placements = {
     "layer split": bench.candidates("layer-split")[0],
     "hybrid": bench.candidates("hybrid")[2],

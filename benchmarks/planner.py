@@ -3,7 +3,6 @@
 Takes `granite` or `qwen`. The sweep has the same room for experts as the plan.
 """
 
-import os
 import sys
 
 import shared
@@ -21,7 +20,6 @@ MACHINES = {  # MiB of VRAM, GB/s of link
     "qwen": [(2048, 3), (4096, 50), (6144, 12), (24576, 25)],
     "granite": [(700, 3), (900, 50), (2048, 3), (24576, 50)],
 }
-CLOSE = 0.88  # of the best speed, for further rounds
 
 
 def sweep(planner: Planner) -> list[Row]:
@@ -60,14 +58,11 @@ machine, path = (
 )
 bench = Bench({"model_path": path, "verbose": False}, 0)
 for vram_mib, link_gbps in MACHINES[name]:
-    os.environ["LLAMAHYBRID_EMULATE"] = f"{machine},vram_mib={vram_mib},link_gbps={link_gbps}"
+    shared.emulate(f"{machine},vram_mib={vram_mib},link_gbps={link_gbps}")
     planner = Planner(load_request(path, LoadSettings(draft=None)), Machine.here())
     rows = sweep(planner)
-    for number in range(2):
-        best = max(row.decode_tps for row in rows) if number else 0
-        for row in rows:
-            if not number or row is rows[0] or row.decode_tps > CLOSE * best:
-                row.runs.append(bench.run(row.settings, 96, 48))
+    for row in rows:
+        row.runs.append(bench.run(row.settings, 96, 48))
     ours, predicted = rows[0].decode_tps, 1 / planner.seconds(planner.choose().layout)
     print(
         f"{vram_mib:5} MiB, {link_gbps:2} GB/s: {rows[0].placement}, "

@@ -3,7 +3,6 @@
 Each argument is NEW[+PREFIX][@MACHINE]: 2048, 128+512, 2048@rtx5060ti-pcie3,link_gbps=3. `granite` may come first.
 """
 
-import os
 import sys
 
 import shared
@@ -16,12 +15,12 @@ if is_granite := cases[0] == "granite":
 path, expert_mib, scale, usual = (
     (shared.granite(), 384, 1, "rtx4060-laptop")
     if is_granite
-    else (shared.qwen(), 3200 * shared.QWEN_SCALE, shared.QWEN_SCALE, "rtx5060ti-pcie3")
+    else (shared.qwen(), shared.QWEN_EXPERT_MIB, shared.QWEN_SCALE, "rtx5060ti-pcie3")
 )
 for case in cases:
     sizes, _, machine = case.partition("@")
     n_new, n_before = (int(size or 0) for size in sizes.partition("+")[::2])
-    os.environ["LLAMAHYBRID_EMULATE"] = machine or usual
+    shared.emulate(machine or usual)
     bench = Bench({"model_path": path, "flash_attn": True, "verbose": False}, expert_mib)
     speeds = []
     for placement, at in (("layer-split", 0), ("hybrid", 2)):

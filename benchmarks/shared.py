@@ -1,7 +1,8 @@
-"""The models that the benchmarks use."""
+"""The models and the quant types that the benchmarks use."""
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +10,23 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 from devtools import qwen_shape
+from llamahybrid._formats.tensor_data import Type
 
 QWEN_LAYERS = 12
 QWEN_SCALE = QWEN_LAYERS / qwen_shape.FULL_LAYERS  # for sizes in, and speeds out
+# The last two layers' experts, which are 17% of all, as the published runs' 3,200 MiB are.
+QWEN_EXPERT_MIB = 1000
+WITH_OUR_KERNELS = (
+    "Q8_0 Q6_K Q5_K Q4_K Q3_K Q2_K Q5_1 Q4_0 Q2_0 MXFP4 IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XXS"
+)
+Q2_0 = 42  # the gguf package lacks it
+TYPES = {name: Q2_0 if name == "Q2_0" else int(Type[name]) for name in WITH_OUR_KERNELS.split()}
+
+
+def emulate(machine: str) -> None:
+    """The desktop runs the Qwen3.6 shape, whose routing does not depend on a prompt's products."""
+    skips = ",skip_prompts=1" if machine.startswith("rtx5060ti") else ""
+    os.environ["LLAMAHYBRID_EMULATE"] = machine + skips
 
 
 def granite(name: str = "granite") -> str:
@@ -24,7 +39,7 @@ def granite(name: str = "granite") -> str:
 
 
 def qwen() -> str:
-    path = user_cache_path("llamahybrid") / f"models/qwen3.6-shape-{QWEN_LAYERS}.gguf"
+    path = user_cache_path("llamahybrid") / f"models/qwen3.6-ud-q4_k_m-shape-{QWEN_LAYERS}.gguf"
     if not path.exists():
         print(f"Writing {path} (7 GB)", file=sys.stderr)
         qwen_shape.write(path, QWEN_LAYERS)

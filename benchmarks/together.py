@@ -1,6 +1,5 @@
 """Modelled: four replies of the Qwen3.6 shape in one batch, as the server runs them, against one."""
 
-import os
 from statistics import median
 from typing import Any
 
@@ -37,10 +36,8 @@ def total_speed(llm: Llama, n_replies: int) -> float:
 
 
 for machine in ("rtx5060ti-pcie3", "rtx5060ti-pcie3-cautious"):
-    os.environ["LLAMAHYBRID_EMULATE"] = machine
-    settings = Bench({"model_path": shared.qwen()}, 3200 * shared.QWEN_SCALE).candidates("hybrid")[
-        2
-    ]
+    shared.emulate(machine)
+    settings = Bench({"model_path": shared.qwen()}, shared.QWEN_EXPERT_MIB).candidates("hybrid")[2]
     with WithSlots(
         shared.qwen(), n_ctx=1024, draft=None, use_mmap=True, verbose=False, **settings
     ) as llm:

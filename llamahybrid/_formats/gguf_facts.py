@@ -105,6 +105,15 @@ class ModelFacts:
                 sizes[int(match[1])] += tensor.size
         return sizes
 
+    @functools.cached_property
+    def expert_types(self) -> dict[int, int]:
+        """The experts' bytes of each type."""
+        sizes: dict[int, int] = {}
+        for name, tensor in self.tensors.items():
+            if EXPERTS.match(name):
+                sizes[tensor.kind] = sizes.get(tensor.kind, 0) + tensor.size
+        return sizes
+
     @property
     def used_share(self) -> float:
         """Of a layer's experts, by one token."""

@@ -12,6 +12,7 @@ from llamahybrid._formats.tensor_data import Type
 from llamahybrid._native import as_pointer, devices, ffi, lib, with_native_errors
 
 Rates = TypeVar("Rates", "CpuRates", "GpuRates")
+PROBED_TYPES = (Type.Q4_K, Type.Q5_K)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def measure_cpu(
     n_tokens: int = 1,
     n_missed: int = 2,
     n_rounds: int = 3,
-    types: tuple[int, int] = (Type.Q4_K, Type.Q5_K),
+    types: tuple[int, int] = PROBED_TYPES,
 ) -> list[CpuRates]:
     """`types` are those of gate and up, and of down."""
     devices.follow_environment()
@@ -55,6 +56,11 @@ def measure_cpu(
         if not lib.lh_measure_cpu(n_threads, n_tokens, n_missed, *types, rounds, n_rounds):
             raise RuntimeError("cannot measure the CPU")
     return [_from_struct(CpuRates, measured) for measured in rounds]
+
+
+def reference_gbps(kind: int, n_tokens: int, *, fused: bool) -> float:
+    """The committed rate of one thread of the reference core, on weights of this type."""
+    return float(lib.lh_reference_gbps(kind, n_tokens, fused))
 
 
 def measure_disk(path: StrPath) -> float:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 from llamahybrid._formats.gguf_facts import ModelFacts
+from llamahybrid._native.rates import PROBED_TYPES, reference_gbps
 
 GIGA, MICRO, MIB = 1e9, 1e-6, 1 << 20
 CPU, PARTLY_GPU, ALL_GPU, SPLIT = "cpu", "partly-on-gpu", "all-on-gpu", "layer-split"
@@ -16,6 +18,7 @@ CACHES = (UPLOAD_CACHE, CPU_SHARE, HYBRID)
 KERNELS_PER_TENSOR, EXPERT_KERNELS, STATE_PASSES = 1.9, 4, 9
 HAND_OVERS = {SPLIT: 1.4, UPLOAD_CACHE: 0.8, CPU_SHARE: 1.9, HYBRID: 0.8}  # times a bare one
 TOKEN_ROUND_TRIPS = 4
+PROMPT_TOKENS = 16  # that share an expert, when `batch_gbps` is measured
 SLOW_DISK_SHARE = 0.2  # of a token's time, from which a smaller quant is advised
 
 
@@ -52,6 +55,33 @@ class Layout:
 
     def host_expert_bytes(self, facts: ModelFacts) -> int:
         return sum(facts.expert_bytes[: max(self.n_host_layers, self.n_cpu_layers)])
+
+
+def _reference_seconds(sizes: Mapping[int, int], n_tokens: int, *, fused: bool = True) -> float:
+    """For a GB of weights that has this mix of types."""
+    seconds = (size / reference_gbps(kind, n_tokens, fused=fused) for kind, size in sizes.items())
+    return sum(seconds) / sum(sizes.values())
+
+
+def expert_rates(facts: ModelFacts, rates: Rates) -> Rates:
+    """The CPU is measured on one pair of types. Those that unpack more slowly are bound by its cores."""
+    if not (types := facts.expert_types):
+        return rates
+    probed = dict(zip(PROBED_TYPES, (2, 1), strict=True))
+    in_a_batch = 1 / rates.fused_gbps + (PROMPT_TOKENS - 1) / rates.batch_gbps
+    n_reference_cores = _reference_seconds(probed, PROMPT_TOKENS) / in_a_batch
+
+    def for_one_token(measured: float, *, fused: bool) -> float:
+        cores = max(n_reference_cores, measured * _reference_seconds(probed, 1, fused=fused))
+        return min(measured, cores / _reference_seconds(types, 1, fused=fused))
+
+    slowdown = _reference_seconds(types, PROMPT_TOKENS) / _reference_seconds(probed, PROMPT_TOKENS)
+    return replace(
+        rates,
+        fused_gbps=for_one_token(rates.fused_gbps, fused=True),
+        stock_gbps=for_one_token(rates.stock_gbps, fused=False),
+        batch_gbps=rates.batch_gbps / slowdown,
+    )
 
 
 def hit_rate(facts: ModelFacts, resident: float) -> float:
@@ -95,7 +125,7 @@ def token_seconds(facts: ModelFacts, rates: Rates, layout: Layout) -> float:
         head / (stock if layout.kind == CPU else vram)
         + TOKEN_ROUND_TRIPS * rates.round_trip_us * MICRO
     )
-    hits = expected_hits(facts, layout)
+    hits, rates = expected_hits(facts, layout), expert_rates(facts, rates)
     for layer, all_bytes in enumerate(facts.expert_bytes):
         used = all_bytes * facts.used_share
         if layer < layout.n_cpu_layers or not used:

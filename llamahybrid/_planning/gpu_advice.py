@@ -30,7 +30,9 @@ def unused_gpu(gpus: Sequence[devices.Gpu]) -> str | None:
     if "CUDA" in problems or (vendor == "NVIDIA" and not problems):
         return f"running on the CPU, as {_cuda_obstacle(problems.get('CUDA'))}"
     if problems:
-        return f"running on the CPU, as Vulkan fails ({problems['VULKAN']}): install the GPU's driver"
+        return (
+            f"running on the CPU, as Vulkan fails ({problems['VULKAN']}): install the GPU's driver"
+        )
     return vendor and (
         f"this build cannot use the {vendor} GPU: install the Vulkan SDK, "
         'then llamahybrid again with CMAKE_ARGS="-DGGML_VULKAN=ON"'

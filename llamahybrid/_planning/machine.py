@@ -12,10 +12,9 @@ from pathlib import Path
 from llamahybrid._formats.files import StrPath
 from llamahybrid._native import devices, rates
 from llamahybrid._planning import hardware
-from llamahybrid._planning.costs import Rates
+from llamahybrid._planning.costs import PROMPT_TOKENS, Rates
 from llamahybrid._store import measurements
 
-PROMPT_TOKENS = 16  # that share an expert
 LEAST_TO_MEASURE = 1 << 30  # a smaller file may lie in the drive's own cache
 
 

@@ -13,7 +13,7 @@ from llamahybrid._drafting import drafters
 from llamahybrid._drafting.features import Feature
 from llamahybrid._drafting.source import Source, missing_mtp
 from llamahybrid._formats.gguf_facts import read_facts
-from llamahybrid._planning.costs import CACHES, HYBRID, MIB
+from llamahybrid._planning.costs import CACHES, HYBRID, MIB, expert_rates
 from llamahybrid._planning.dry_run import LoadRequest, Memory
 from llamahybrid._planning.gpu_advice import unused_gpu
 from llamahybrid._planning.machine import Machine
@@ -78,7 +78,8 @@ class Planned:
         small = sum(self.planner.facts.expert_bytes) < 64 * MIB
         if self.choice.layout.kind != HYBRID or small or self.settings.rpc_servers:
             return ""
-        rates, pinned = self.planner.machine.rates, self.choice.layout.pinned
+        rates = expert_rates(self.planner.facts, self.planner.machine.rates)
+        pinned = self.choice.layout.pinned
         link = rates.link_gbps if pinned else min(rates.link_gbps, rates.ram_gbps / STAGED_TRAFFIC)
         return f"{link} {rates.fused_gbps} {rates.batch_gbps} {rates.tflops}"
 

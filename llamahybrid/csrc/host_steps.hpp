@@ -4,6 +4,8 @@
 #include "ggml-impl.h"
 #include "tensor_marks.hpp"
 
+#include <cstring>
+
 namespace lh {
 
 // The user data of a custom op that is marked HAS_HOST_STEPS.

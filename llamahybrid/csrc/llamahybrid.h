@@ -239,6 +239,8 @@ struct lh_gpu_rates {
 };
 
 LLAMA_API bool lh_measure_cpu(int n_threads, int n_tokens, int n_missed, int up_type, int down_type, struct lh_cpu_rates * rounds, int n_rounds);
+// Not measured here: see cpu/kernel_rates.hpp.
+LLAMA_API double lh_reference_gbps(int type, int n_tokens, bool fused);
 // The instruction set of our kernels for experts, or "llama.cpp"; null if LLAMAHYBRID_CPU_KERNELS is wrong.
 LLAMA_API const char * lh_cpu_kernels(void);
 // GB/s, by the real clock; 0 on failure.

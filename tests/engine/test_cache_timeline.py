@@ -1,11 +1,14 @@
 """What runs when, read from the emulated device's timeline and from the graph."""
 
+import dataclasses
 import itertools
 
 import pytest
+from gguf import GGMLQuantizationType as Type
 from support import fixtures
 from support.probe import Probe, random_tokens
 
+from devtools.synthetic import write_model
 from devtools.timeline import take_timeline
 from llamahybrid._native import devices
 
@@ -41,7 +44,7 @@ def test_the_cpu_starts_its_misses_while_the_device_runs_its_hits(steps):
             any(c["start_ns"] < d["end_ns"] and d["start_ns"] < c["end_ns"] for d in hits)
             for c in misses
         ]
-        assert sum(overlaps) >= len(misses) - 1  # the host's time is measured, so it can hiccup
+        assert all(overlaps)
 
 
 def test_a_layer_blocks_once(steps):
@@ -121,11 +124,13 @@ def test_a_new_batch_size_is_slow_twice(tiny, emulate):
 
 
 @pytest.mark.parametrize("model", ["qwen35moe", "qwen3moe", "gpt-oss"])
-def test_the_cache_adds_only_its_lookup_and_its_sum_to_the_kernels(model, tiny, emulate):
+def test_the_cache_adds_only_its_lookup_and_its_sum_to_the_kernels(model, emulate, tmp_path):
+    shape = dataclasses.replace(fixtures.SHAPES[model], types={"exps.weight": Type.Q8_0})
+    write_model(path := tmp_path / "model.gguf", shape)
     emulate(timeline=1)
     counts = []
-    for placement in [{"n_gpu_layers": -1}, {"moe_cache_mib": 0.7}]:
-        with Probe(tiny(model), **placement) as llm:
+    for placement in [{"n_gpu_layers": -1}, {"moe_cache_mib": 0.3}]:
+        with Probe(path, **placement) as llm:
             take_timeline()
             llm.decode([1])
             counts.append(sum(entry["kernels"] for entry in take_timeline()))

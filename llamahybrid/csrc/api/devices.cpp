@@ -8,10 +8,6 @@
 
 namespace {
 
-template <typename Hook> auto call_emulator(ggml_backend_reg_t reg, const char * name) {
-    return reinterpret_cast<Hook>(ggml_backend_reg_get_proc_address(reg, name))(ggml_backend_reg_dev_get(reg, 0));
-}
-
 ggml_backend_reg_t load_backend(const char * utf8_path) {
     ggml_backend_reg_t reg = nullptr;
     lh::logging_failure([&] { reg = ggml_backend_load(utf8_path); });
@@ -60,14 +56,14 @@ bool lh_load_emulated_device(const char * library_path) {
 
 double lh_now(void) {
     if (ggml_backend_reg_t emulated = ggml_backend_reg_by_name(lh::REGISTRY_NAME)) {
-        return call_emulator<lh::ClockHook>(emulated, lh::CLOCK_HOOK);
+        return lh::call_emulator<lh::ClockHook>(emulated, lh::CLOCK_HOOK);
     }
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 const char * lh_take_timeline(void) {
     ggml_backend_reg_t emulated = ggml_backend_reg_by_name(lh::REGISTRY_NAME);
-    return emulated ? call_emulator<lh::TimelineHook>(emulated, lh::TIMELINE_HOOK) : nullptr;
+    return emulated ? lh::call_emulator<lh::TimelineHook>(emulated, lh::TIMELINE_HOOK) : nullptr;
 }
 
 size_t lh_local_gpus(lh_device * out, size_t capacity) {

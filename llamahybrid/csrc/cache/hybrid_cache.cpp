@@ -1,5 +1,6 @@
 #include "hybrid_cache.hpp"
 
+#include "emulator/hooks.hpp"
 #include "expert_layer.hpp"
 #include "llama-batch.h"
 #include "llama-cparams.h"
@@ -45,8 +46,8 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
             const bool offloaded = cparams.op_offload &&
                 offloads(layout_.gpus[layout_.gpu_of_layer(index)].backend, layout_.layers[index].parts[0], OFFLOAD_BATCH);
             layers_.back()->on_disk = ram_ && ram_->layer_of(layout_.layers[index].parts[0]) == index;
-            // With fewer slots the CPU would be left too much, so llama.cpp's own staging takes the batch, unless it would read the mapping.
-            layers_.back()->borrows = offloaded && !frozen_ && 2 * layout_.pools[layout_.layers[index].pool].n_slots >= layout_.n_expert;
+            // Otherwise llama.cpp's own staging takes a large batch, unless it would read the mapping.
+            layers_.back()->borrows = offloaded && !frozen_ && layout_.pools[layout_.layers[index].pool].n_slots >= layout_.n_slots_to_lend();
             layers_.back()->max_tokens = offloaded && !layers_.back()->borrows && !layers_.back()->on_disk ? OFFLOAD_BATCH - 1 : int(cparams.n_ubatch);
             attach_layer(index, int(cparams.n_ubatch));
         }
@@ -103,6 +104,9 @@ void HybridCache::attach_layer(int index, int max_tokens) {
 // Uploads started at the last batch are waited for and mapped here, however early they ended,
 // so that what is resident depends on the batches alone.
 void HybridCache::begin_ubatch(const llama_ubatch & ubatch, uint32_t n_outputs) {
+    if (HostMeter * meter = host_meter()) {
+        meter->updated_scores(policy_.scores().size());
+    }
     wait_for_uploads();
     map_uploads();
     const std::vector<Swap> swaps = policy_.begin_batch(int(ubatch.n_tokens), int(n_outputs));

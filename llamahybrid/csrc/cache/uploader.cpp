@@ -1,5 +1,6 @@
 #include "uploader.hpp"
 
+#include "emulator/hooks.hpp"
 #include "log.hpp"
 
 #include <algorithm>
@@ -103,6 +104,9 @@ void Uploader::send_through_ring(ggml_backend_t stream, const Upload & upload, s
     Chunk & chunk = chunks_[index];
     wait_for(chunk);
     char * staged = static_cast<char *>(ggml_backend_buffer_get_base(ring_.get())) + index * CHUNK_SIZE;
+    if (HostMeter * meter = host_meter()) {
+        meter->staged(size);
+    }
     ggml_backend_tensor_set_async(stream, upload.to, std::memcpy(staged, upload.data, size), upload.offset, size);
     if (chunk.arrived) {
         ggml_backend_event_record(chunk.arrived.get(), stream);

@@ -1,10 +1,11 @@
 #include "miss_op.hpp"
 
 #include "disk/ram_cache.hpp"
+#include "emulator/hooks.hpp"
 #include "ggml-impl.h"
-#include "tensor_marks.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
 namespace lh {
@@ -19,7 +20,7 @@ constexpr size_t MAX_USES_OUT_OF_ORDER = 256;
 
 // Where the op's parameters hold operands that are not its sources.
 constexpr size_t VIEWS_INDEX = sizeof(ggml_custom_op_params) / sizeof(int32_t);
-static_assert(VIEWS_INDEX + sizeof(MissOp::Operands) / sizeof(int32_t) <= BYTES_READ_INDEX);
+static_assert(VIEWS_INDEX + sizeof(MissOp::Operands) / sizeof(int32_t) <= GGML_MAX_OP_PARAMS / sizeof(int32_t));
 
 int64_t rows_per_task(int64_t total_rows, int n_threads) {
     const int64_t even = total_rows / (int64_t(n_threads) * TASKS_PER_THREAD);
@@ -94,6 +95,9 @@ void MissOp::run(const ExpertWeights & weights, const int32_t * slot_of_expert, 
     preparing_.run(int(out->ne[1]) + 1, [&](int task) {
         if (task == 0) {
             find_misses(weights, slot_of_expert, out);
+            if (HostMeter * meter = host_meter()) {
+                report_work(weights, *meter);
+            }
             plan_waves(weights);
             await(weights, waves_[0]);
         } else {
@@ -223,8 +227,15 @@ void MissOp::find_misses(const ExpertWeights & weights, const int32_t * slot_of_
     }
     uses_.resize(n_uses);
     each_miss([&](const Use & use) { uses_[next_use_[use.expert]++] = use; });
+}
+
+void MissOp::report_work(const ExpertWeights & weights, HostMeter & meter) const {
     const ggml_tensor * gate = weights.gate.tensor, * up = weights.up.tensor;
-    report_bytes_read(out, missed_.size() * ((gate && gate != up ? gate->nb[2] : 0) + up->nb[2] + weights.down.tensor->nb[2]));
+    for (const ggml_tensor * w : { gate != up ? gate : nullptr, up, weights.down.tensor }) {
+        for (size_t i = 0; w && i < missed_.size(); ++i) {
+            meter.multiplied(w->type, w->nb[2], missed_[i].n_uses);
+        }
+    }
 }
 
 char * MissOp::packed_input(const ExpertWeights & weights, const ExpertMatrix & matrix, int token) {

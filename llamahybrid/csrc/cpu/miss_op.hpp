@@ -13,6 +13,7 @@
 namespace lh {
 
 class RamCache;
+struct HostMeter;
 
 struct ExpertMatrix {
     const ggml_tensor * tensor = nullptr; // [width, rows, n_expert]
@@ -74,6 +75,7 @@ private:
     };
 
     void find_misses(const ExpertWeights & weights, const int32_t * slot_of_expert, ggml_tensor * out);
+    void report_work(const ExpertWeights & weights, HostMeter & meter) const;
     void plan_waves(const ExpertWeights & weights);
     void add_wave(int end);
     void await(const ExpertWeights & weights, const Wave & wave);

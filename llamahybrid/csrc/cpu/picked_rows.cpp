@@ -1,5 +1,6 @@
 #include "picked_rows.hpp"
 
+#include "emulator/hooks.hpp"
 #include "kernels/instruction_sets.hpp"
 
 #include <array>
@@ -52,6 +53,9 @@ void run(ggml_tensor * out, int thread, int n_threads, void * user_data) {
 
     order_by_id(ids, int(count), matrix->ne[1], order);
     const size_t stride = matrix->nb[1];
+    if (HostMeter * meter = thread == 0 ? host_meter() : nullptr) {
+        meter->multiplied(matrix->type, count * stride, 1);
+    }
     const auto row = [&](int64_t i) { return static_cast<const char *>(matrix->data) + ids[order[i]] * stride; };
     for (int64_t i = count * thread / n_threads, end = count * (thread + 1) / n_threads; i < end; ++i) {
         if (i + ROWS_AHEAD < end) {

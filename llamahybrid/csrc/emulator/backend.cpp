@@ -132,7 +132,7 @@ ggml_backend_t open_backend(ggml_backend_dev_t device, const char *) {
     calls.cpy_tensor_async = copy_between_streams;
     calls.synchronize = [](ggml_backend_t b) { emulator_of(b).wait_for(stream_of(b)); };
     calls.graph_compute = [](ggml_backend_t b, ggml_cgraph * graph) {
-        emulator_of(b).launch(stream_of(b), graph, graph->uid);
+        emulator_of(b).launch(stream_of(b), graph);
         return GGML_STATUS_SUCCESS;
     };
     calls.event_record = [](ggml_backend_t b, ggml_backend_event_t event) { mark_of(event) = emulator_of(b).record(stream_of(b)); };
@@ -187,7 +187,9 @@ Registration & registration_of(ggml_backend_reg_t reg) { return *static_cast<Reg
 void * find_hook(ggml_backend_reg_t, const char * name) {
     const ClockHook clock = [](ggml_backend_dev_t d) { return device_of(d).emulator.now(); };
     const TimelineHook timeline = [](ggml_backend_dev_t d) { return device_of(d).emulator.take_timeline(); };
-    return !std::strcmp(name, CLOCK_HOOK)    ? reinterpret_cast<void *>(clock) :
+    const MeterHook meter = [](ggml_backend_dev_t d) -> HostMeter * { return &device_of(d).emulator; };
+    return !std::strcmp(name, METER_HOOK)    ? reinterpret_cast<void *>(meter) :
+           !std::strcmp(name, CLOCK_HOOK)    ? reinterpret_cast<void *>(clock) :
            !std::strcmp(name, TIMELINE_HOOK) ? reinterpret_cast<void *>(timeline) : nullptr;
 }
 

@@ -1,40 +1,17 @@
 #include "clock.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
-#include <ctime>
 
 namespace lh::emulator {
 
 namespace {
-
-// Leaves out time asleep or descheduled, where the system can tell.
-double thread_seconds() {
-#ifdef CLOCK_THREAD_CPUTIME_ID
-    timespec time;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return double(time.tv_sec) + double(time.tv_nsec) / GIGA;
-#else
-    return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-#endif
-}
 
 std::string nanoseconds(double seconds) {
     return std::to_string(std::llround(seconds * GIGA));
 }
 
 } // namespace
-
-void ThreadClock::enter_emulator(double seconds_per_real_second) {
-    if (left_at_ >= 0) {
-        now += (thread_seconds() - left_at_) * seconds_per_real_second;
-    }
-}
-
-void ThreadClock::leave_emulator() {
-    left_at_ = thread_seconds();
-}
 
 double CopyEngine::book(double ready, double duration, double ram_bytes) {
     double start = ready;

@@ -1,4 +1,4 @@
-// Virtual time, in seconds: a clock for each host thread, the copy engines, and a record of what ran when.
+// Virtual time, in seconds: the copy engines, and a record of what ran when.
 #pragma once
 
 #include "machine.hpp"
@@ -8,19 +8,7 @@
 
 namespace lh::emulator {
 
-// Moves a thread's clock on by the CPU time it has really used outside the emulator.
-class ThreadClock {
-public:
-    double now = 0;
-
-    void enter_emulator(double seconds_per_real_second);
-    void leave_emulator();
-
-private:
-    double left_at_ = -1;
-};
-
-// Copies in one direction, one at a time, in the order they become ready. Streams run
+// Copies, one at a time, in the order they become ready. Streams run
 // out of virtual order, so it keeps recent bookings and not just the time it is free.
 class CopyEngine {
 public:

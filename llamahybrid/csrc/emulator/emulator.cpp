@@ -1,10 +1,9 @@
 #include "emulator.hpp"
 
+#include "ggml-impl.h"
 #include "host_cpu.hpp"
-#include "tensor_marks.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <cstring>
 #include <utility>
 
@@ -19,28 +18,6 @@ constexpr double BOOKINGS_KEPT = 0.005;
 
 } // namespace
 
-// Every entry to the emulator: charges the caller for its time outside, and takes the lock.
-class Emulator::Call {
-public:
-    explicit Call(Emulator & emulator, double price_us = 0) : clock(emulator.thread_clock()), emulator_(emulator) {
-        clock.enter_emulator(emulator.host_speed());
-        lock = std::unique_lock(emulator.mutex_);
-        clock.now = std::max(clock.now, emulator.latest_) + price_us * MICRO;
-    }
-
-    ~Call() {
-        emulator_.latest_ = std::max(emulator_.latest_, clock.now);
-        lock.unlock();
-        clock.leave_emulator();
-    }
-
-    ThreadClock & clock;
-    std::unique_lock<std::mutex> lock;
-
-private:
-    Emulator & emulator_;
-};
-
 Emulator::Emulator(Machine description) :
     machine(std::move(description)),
     cpu_(unwatched_cpu_backend()),
@@ -48,13 +25,14 @@ Emulator::Emulator(Machine description) :
     random_(uint32_t(machine.seed)),
     timeline_(machine.timeline > 0) {}
 
-ThreadClock & Emulator::thread_clock() {
-    thread_local std::map<const Emulator *, ThreadClock> clocks;
-    return clocks[this];
+std::unique_lock<std::mutex> Emulator::enter(double price_us) {
+    std::unique_lock lock(mutex_);
+    now_ += price_us * MICRO;
+    return lock;
 }
 
 void * Emulator::allocate(Card & card, size_t size) {
-    Call call(*this);
+    const auto lock = enter();
     void * memory = double(card.used_bytes + size) > machine.vram_mib * (1 << 20) ? nullptr : operator new(size, ALIGNMENT, std::nothrow);
     if (memory) {
         card.used_bytes += size;
@@ -64,24 +42,24 @@ void * Emulator::allocate(Card & card, size_t size) {
 }
 
 void Emulator::release(Card & card, void * memory, size_t size) {
-    Call call(*this);
+    const auto lock = enter();
     run_everything(); // as cudaFree does
     card.used_bytes -= size;
     operator delete(memory, ALIGNMENT);
 }
 
 size_t Emulator::free_bytes(const Card & card) {
-    Call call(*this);
+    const auto lock = enter();
     return size_t(machine.vram_mib * (1 << 20)) - card.used_bytes;
 }
 
 void Emulator::pin(const void * memory, size_t size) {
-    Call call(*this);
+    const auto lock = enter();
     pinned_[static_cast<const char *>(memory)] = size;
 }
 
 void Emulator::unpin(const void * memory) {
-    Call call(*this);
+    const auto lock = enter();
     run_everything();
     pinned_.erase(static_cast<const char *>(memory));
 }
@@ -93,12 +71,12 @@ bool Emulator::is_pinned(const void * memory) const {
 }
 
 Stream * Emulator::open_stream(Card & card) {
-    Call call(*this);
+    const auto lock = enter();
     return &streams_.emplace_back(card);
 }
 
 void Emulator::close_stream(Stream * stream) {
-    Call call(*this);
+    const auto lock = enter();
     run_everything();
     streams_.remove_if([&](const Stream & other) { return &other == stream; });
 }
@@ -144,8 +122,8 @@ double Emulator::perform(Card & card, const Copy & copy, double ready, bool page
     const bool to_device = copy.direction == Direction::TO_DEVICE;
     const double gbps = std::min({ machine.link_gbps, machine.ram_gbps, pageable ? std::min(machine.pageable_gbps, machine.pageable_share * machine.link_gbps) : machine.link_gbps });
     const double duration = machine.link_us * MICRO + bytes / (gbps * GIGA);
-    CopyEngine & engine = to_device ? card.to_device : card.to_host;
-    engine.forget_before(std::min(ready, latest_) - BOOKINGS_KEPT);
+    CopyEngine & engine = to_device || machine.copy_engines == 1 ? card.to_device : card.to_host;
+    engine.forget_before(std::min(ready, now_) - BOOKINGS_KEPT);
     const double start = engine.book(ready, duration, bytes * (pageable ? STAGED_TRAFFIC : 1));
     timeline_.add(!to_device ? "to-host" : in_background ? "to-device-background" : "to-device", copy.label, start, start + duration, copy.size);
     return start + duration;
@@ -153,16 +131,15 @@ double Emulator::perform(Card & card, const Copy & copy, double ready, bool page
 
 // A call that finds nothing to wait for returns as quickly as any other.
 void Emulator::block(const char * on_what, double until, bool sleeps) {
-    ThreadClock & clock = thread_clock();
-    const double start = clock.now;
+    const double start = now_;
     if (until > start) {
-        clock.now = until + (sleeps ? machine.wait_us * MICRO : 0);
+        now_ = until + (sleeps ? machine.wait_us * MICRO : 0);
     }
-    timeline_.add("wait", on_what, start, clock.now);
+    timeline_.add("wait", on_what, start, now_);
 }
 
 void Emulator::copy_async(Stream & stream, Copy copy) {
-    Call call(*this, machine.call_us);
+    const auto lock = enter(machine.call_us);
     const bool to_device = copy.direction == Direction::TO_DEVICE;
     const bool pageable = copy.direction != Direction::ON_DEVICE && !is_pinned(to_device ? copy.from : copy.to);
     const bool blocks = pageable && !(to_device && copy.size <= STAGED_AT_ONCE);
@@ -171,7 +148,7 @@ void Emulator::copy_async(Stream & stream, Copy copy) {
         staged = std::make_shared<std::string>(static_cast<const char *>(copy.from), copy.size);
         copy.from = staged->data();
     }
-    stream.queue.push_back([this, &stream, copy, staged, pageable, issued = call.clock.now] {
+    stream.queue.push_back([this, &stream, copy, staged, pageable, issued = now_] {
         stream.time = perform(stream.card, copy, std::max(issued, stream.time), pageable, stream.only_copies());
     });
     if (blocks) {
@@ -183,28 +160,29 @@ void Emulator::copy_async(Stream & stream, Copy copy) {
 }
 
 void Emulator::copy_now(Card & card, const Copy & copy) {
-    Call call(*this, machine.call_us);
+    const auto lock = enter(machine.call_us);
     const bool pageable = !is_pinned(copy.direction == Direction::TO_DEVICE ? copy.from : copy.to);
-    block("copy", perform(card, copy, call.clock.now, pageable, false));
+    block("copy", perform(card, copy, now_, pageable, false));
 }
 
-void Emulator::launch(Stream & stream, ggml_cgraph * graph, uint64_t graph_uid) {
-    Call call(*this);
+void Emulator::launch(Stream & stream, ggml_cgraph * graph) {
+    const auto lock = enter();
     if (ggml_graph_n_nodes(graph) == 0) {
         return;
     }
+    note_split(graph);
     Stream::Recording & recording = stream.recordings[ggml_graph_node(graph, 0)];
-    if (graph_uid == 0 || graph_uid != recording.graph_uid) {
+    if (graph->uid == 0 || graph->uid != recording.graph_uid) {
         auto kernels = std::make_shared<const Kernels>(graph);
         const bool same = recording.kernels && recording.kernels->same_launches(*kernels);
-        recording = { graph_uid, std::move(kernels), same ? recording.n_runs : 0 };
+        recording = { graph->uid, std::move(kernels), same ? recording.n_runs : 0 };
     }
     // CUDA launches a new split kernel by kernel, captures it when it comes again, and replays it from then on.
     const int n_earlier = std::exchange(recording.n_runs, std::min(recording.n_runs + 1, 2));
-    const double first_kernel = call.clock.now + machine.launch_us * MICRO;
-    call.clock.now += ((n_earlier < 2 ? machine.launch_us * double(recording.kernels->count()) : 0) + (n_earlier > 0 ? machine.replay_us : 0)) * MICRO;
-    const double first_launched = n_earlier == 0 ? first_kernel : call.clock.now;
-    stream.queue.push_back([this, &stream, kernels = recording.kernels, first_launched, last_launched = call.clock.now] {
+    const double first_kernel = now_ + machine.launch_us * MICRO;
+    now_ += ((n_earlier < 2 ? machine.launch_us * double(recording.kernels->count()) : 0) + (n_earlier > 0 ? machine.replay_us : 0)) * MICRO;
+    const double first_launched = n_earlier == 0 ? first_kernel : now_;
+    stream.queue.push_back([this, &stream, kernels = recording.kernels, first_launched, last_launched = now_] {
         const double start = std::max(stream.time, first_launched);
         set_threads(cpu_.get(), n_host_threads());
         stream.time = std::max(start + kernels->run(cpu_.get(), machine), last_launched);
@@ -213,14 +191,14 @@ void Emulator::launch(Stream & stream, ggml_cgraph * graph, uint64_t graph_uid) 
 }
 
 std::shared_ptr<Mark> Emulator::record(Stream & stream) {
-    Call call(*this, machine.call_us);
+    const auto lock = enter(machine.call_us);
     auto mark = std::make_shared<Mark>(Mark{ &stream });
     stream.queue.push_back([mark] { *mark = { mark->stream, true, mark->stream->time }; });
     return mark;
 }
 
 void Emulator::wait_in_stream(Stream & stream, std::shared_ptr<Mark> mark) {
-    Call call(*this, machine.call_us);
+    const auto lock = enter(machine.call_us);
     stream.queue.push_back([this, &stream, mark] {
         if (!mark->reached) {
             run_until(*mark->stream, mark.get());
@@ -230,56 +208,89 @@ void Emulator::wait_in_stream(Stream & stream, std::shared_ptr<Mark> mark) {
 }
 
 void Emulator::wait_for(Stream & stream) {
-    Call call(*this, machine.call_us);
+    const auto lock = enter(machine.call_us);
     run_until(stream, nullptr);
     block("stream", stream.time);
 }
 
 void Emulator::wait_for(Mark & mark) {
-    Call call(*this, machine.call_us);
+    const auto lock = enter(machine.call_us);
     if (!mark.reached) {
         run_until(*mark.stream, &mark);
     }
     block("event", mark.time);
 }
 
-void Emulator::run_on_cpu(ggml_cgraph * graph, int n_threads, const std::function<void()> & compute) {
-    Call call(*this);
-    call.lock.unlock();
-    const auto began = std::chrono::steady_clock::now();
-    compute();
-    const std::chrono::duration<double> measured = std::chrono::steady_clock::now() - began;
-    yardstick_.refresh_if_due();
-    call.lock.lock();
+void Emulator::charge_host(const char * label, double reference_seconds) {
+    const double start = std::exchange(now_, now_ + reference_seconds / core_speed(machine));
+    timeline_.add("host", label, start, now_);
+}
 
-    size_t bytes = 0;
-    double ram_share = machine.stock_ram_share;
-    for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
-        const ggml_tensor * node = ggml_graph_node(graph, i);
-        bytes += weight_bytes(node);
-        if (node->op == GGML_OP_CUSTOM) {
-            ram_share = node->flags & ONLY_READS ? 1 : machine.fused_ram_share;
-        }
+// The scheduler numbers its splits as it makes them, and a graph that is reused keeps its numbers.
+void Emulator::note_split(ggml_cgraph * graph) {
+    if (graph->uid > newest_graph_) {
+        newest_graph_ = graph->uid;
+        charge_host("new graph", NEW_NODE_SECONDS * graph->n_nodes);
     }
-    const double start = call.clock.now;
-    double duration = measured.count() * host_speed() * n_threads / machine.cpu_threads;
+    for (int i = 0; i < graph->n_nodes; ++i) {
+        n_unsampled_logits_ += std::strcmp(graph->nodes[i]->name, "result_output") ? 0 : size_t(ggml_nelements(graph->nodes[i]));
+    }
+}
+
+void Emulator::begin_batch() {
+    const auto lock = enter();
+    charge_host("batch", BATCH_SECONDS + LOGIT_SECONDS * double(std::exchange(n_unsampled_logits_, 0)));
+}
+
+void Emulator::multiplied(ggml_type type, size_t bytes, int n_tokens) {
+    const auto lock = enter();
+    reported_.add_product(type, bytes, n_tokens, /* fused */ true);
+    reported_.ram_share = machine.fused_ram_share;
+}
+
+void Emulator::read(size_t bytes) {
+    const auto lock = enter();
+    reported_.weight_bytes += bytes;
+    reported_.ram_share = 1;
+}
+
+void Emulator::staged(size_t bytes) {
+    const auto lock = enter();
+    const double start = std::exchange(now_, now_ + double(bytes) / (machine.pageable_gbps * GIGA));
+    timeline_.add("host", "staging", start, now_, bytes);
+}
+
+void Emulator::updated_scores(size_t count) {
+    const auto lock = enter();
+    charge_host("scores", SCORE_SECONDS * double(count));
+}
+
+void Emulator::ran_on_cpu(ggml_cgraph * graph, const CpuWork & nodes) {
+    const auto lock = enter();
+    note_split(graph);
+    const CpuWork ours = std::exchange(reported_, {});
+    const double bytes = double(nodes.weight_bytes + ours.weight_bytes);
+    const double ram_gbps = machine.ram_gbps * (ours.ram_share > 0 ? ours.ram_share : machine.stock_ram_share);
+    const double start = now_;
+    double duration = (nodes.serial_seconds + (nodes.shared_seconds + ours.shared_seconds) / machine.cpu_threads) / core_speed(machine);
     for (int round = 0; round < 8; ++round) { // a longer op meets more of the copies' traffic
-        double traffic = double(bytes);
+        double traffic = bytes;
         for (const Card & card : cards_) {
             traffic += card.to_device.ram_bytes_between(start, start + duration);
         }
-        duration = std::max(duration, std::min(traffic, 4.0 * double(bytes)) / (ram_share * machine.ram_gbps * GIGA));
+        duration = std::max(duration, std::min(traffic, 4 * bytes) / (ram_gbps * GIGA));
     }
-    call.clock.now += machine.wake_us * MICRO + duration;
-    timeline_.add("cpu", ggml_graph_n_nodes(graph) ? ggml_graph_node(graph, 0)->name : "", start, call.clock.now, bytes);
+    now_ += machine.wake_us * MICRO + duration;
+    timeline_.add("cpu", graph->n_nodes ? graph->nodes[0]->name : "", start, now_, size_t(bytes));
 }
 
 double Emulator::now() {
-    return Call(*this).clock.now;
+    const auto lock = enter();
+    return now_;
 }
 
 const char * Emulator::take_timeline() {
-    Call call(*this);
+    const auto lock = enter();
     run_everything();
     return timeline_.take_json();
 }

@@ -3,8 +3,8 @@
 
 #include "clock.hpp"
 #include "hooks.hpp"
+#include "host_costs.hpp"
 #include "kernels.hpp"
-#include "yardstick.hpp"
 
 #include <functional>
 #include <list>
@@ -54,7 +54,7 @@ struct Copy {
     std::string label;
 };
 
-class Emulator {
+class Emulator final : public HostMeter {
 public:
     explicit Emulator(Machine description);
 
@@ -71,22 +71,27 @@ public:
     void close_stream(Stream * stream);
     void copy_async(Stream & stream, Copy copy);
     void copy_now(Card & card, const Copy & copy); // waits for no stream, as on CUDA
-    void launch(Stream & stream, ggml_cgraph * graph, uint64_t graph_uid);
+    void launch(Stream & stream, ggml_cgraph * graph);
     std::shared_ptr<Mark> record(Stream & stream);
     void wait_in_stream(Stream & stream, std::shared_ptr<Mark> mark);
     void wait_for(Stream & stream);
     void wait_for(Mark & mark);
 
-    // Runs a split of the real CPU backend, and charges what the modelled CPU would take.
-    void run_on_cpu(ggml_cgraph * graph, int n_threads, const std::function<void()> & compute);
+    // Charges what the modelled CPU would have taken for a split of the real one.
+    void ran_on_cpu(ggml_cgraph * graph, const CpuWork & nodes);
+    void begin_batch();
+    void multiplied(ggml_type type, size_t bytes, int n_tokens) override;
+    void read(size_t bytes) override;
+    void staged(size_t bytes) override;
+    void updated_scores(size_t count) override;
+
     double now();
     const char * take_timeline();
 
 private:
-    class Call;
-
-    ThreadClock & thread_clock();
-    double host_speed() const { return yardstick_.gbps() / machine.core_gbps; }
+    std::unique_lock<std::mutex> enter(double price_us = 0);
+    void charge_host(const char * label, double reference_seconds);
+    void note_split(ggml_cgraph * graph);
     bool uploads_go_first();
     bool is_pinned(const void * memory) const;
     void run_until(Stream & stream, const Mark * mark);
@@ -96,13 +101,15 @@ private:
     void block(const char * on_what, double until, bool sleeps = true);
 
     std::mutex mutex_;
-    Yardstick & yardstick_ = Yardstick::shared();
     ggml_backend_ptr cpu_;
     std::vector<Card> cards_;
     std::list<Stream> streams_;
     std::map<const char *, size_t> pinned_;
     std::mt19937 random_;
-    double latest_ = 0; // where a new thread's clock starts
+    double now_ = 0;          // the host's clock, which all its threads share
+    CpuWork reported_;        // by our ops, in the split that is running
+    uint64_t newest_graph_ = 0;
+    size_t n_unsampled_logits_ = 0;
     Timeline timeline_;
 };
 

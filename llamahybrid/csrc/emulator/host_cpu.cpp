@@ -2,7 +2,9 @@
 
 #include "emulator.hpp"
 #include "ggml-backend-impl.h"
+#include "ggml-impl.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <stdexcept>
@@ -21,7 +23,7 @@ struct Originals {
 
 Originals originals;
 std::atomic<Emulator *> watcher;
-thread_local int n_threads_set = 1; // llama.cpp sets it before every graph
+thread_local int n_threads_set = 1;
 
 ggml_backend_dev_t cpu_device() {
     ggml_backend_dev_t device = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
@@ -31,9 +33,17 @@ ggml_backend_dev_t cpu_device() {
     return device;
 }
 
+// It stops before each product with experts, as later nodes may overwrite the ids that price it.
 ggml_status watched_graph_compute(ggml_backend_t backend, ggml_cgraph * graph) {
-    ggml_status status = GGML_STATUS_FAILED;
-    watcher.load()->run_on_cpu(graph, n_threads_set, [&] { status = originals.graph_compute(backend, graph); });
+    CpuWork work;
+    ggml_status status = GGML_STATUS_SUCCESS;
+    for (ggml_cgraph piece = *graph; status == GGML_STATUS_SUCCESS && piece.nodes < graph->nodes + graph->n_nodes; piece.nodes += piece.n_nodes) {
+        const auto selects_experts = [](const ggml_tensor * node) { return node->op == GGML_OP_MUL_MAT_ID; };
+        piece.n_nodes = int(std::find_if(piece.nodes + 1, graph->nodes + graph->n_nodes, selects_experts) - piece.nodes);
+        std::for_each_n(piece.nodes, piece.n_nodes, [&](const ggml_tensor * node) { work.add_node(node); });
+        status = originals.graph_compute(backend, &piece);
+    }
+    watcher.load()->ran_on_cpu(graph, work);
     return status;
 }
 
@@ -45,7 +55,9 @@ ggml_backend_t watched_init_backend(ggml_backend_dev_t device, const char * para
     return backend;
 }
 
+// llama.cpp calls this before every batch.
 void watched_set_n_threads(ggml_backend_t backend, int n_threads) {
+    watcher.load()->begin_batch();
     n_threads_set = n_threads;
     originals.set_n_threads(backend, n_threads);
 }

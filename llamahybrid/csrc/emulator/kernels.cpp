@@ -1,11 +1,12 @@
 #include "kernels.hpp"
 
+#include "device_costs.hpp"
 #include "fusion.hpp"
 #include "ggml-backend.h"
-#include "tensor_marks.hpp"
+#include "op_sizes.hpp"
 
 #include <algorithm>
-#include <set>
+#include <cstring>
 
 namespace lh::emulator {
 
@@ -13,16 +14,6 @@ namespace {
 
 constexpr int64_t OFFLOAD_BATCH = 32;
 constexpr int64_t ROW_PADDING = 512;
-
-bool launches_kernel(const ggml_tensor * node) {
-    const bool view = node->op == GGML_OP_NONE || node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE ||
-                      node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
-    return !view && !ggml_is_empty(node) && (node->flags & GGML_TENSOR_FLAG_COMPUTE);
-}
-
-int32_t id_at(const ggml_tensor * ids, int64_t position, int64_t token) {
-    return *reinterpret_cast<const int32_t *>(static_cast<const char *>(ids->data) + position * ids->nb[0] + token * ids->nb[1]);
-}
 
 void check_ids(const ggml_tensor * op) {
     const ggml_tensor * experts = op->src[0], * ids = op->src[2];
@@ -50,34 +41,15 @@ void check_room_to_overread(const ggml_tensor * op) {
     }
 }
 
-size_t dense_bytes(const ggml_tensor * tensor) {
-    return std::min(ggml_nbytes(tensor), ggml_row_size(tensor->type, tensor->ne[0]) * size_t(ggml_nrows(tensor)));
-}
-
-double bytes_moved(const ggml_tensor * op) {
+// With `skip_prompts`. These are nearly all of a prompt's arithmetic, and none decides the routing of the Qwen3.6 shape.
+bool is_skipped(const ggml_tensor * op) {
     switch (op->op) {
-        case GGML_OP_GET_ROWS:   return 2.0 * double(dense_bytes(op));
-        case GGML_OP_SET_ROWS:   return 2.0 * double(dense_bytes(op->src[0]));
-        case GGML_OP_ADD_ID:     return 3.0 * double(dense_bytes(op));
-        case GGML_OP_CPY:        return double(dense_bytes(op->src[0]) + dense_bytes(op));
-        case GGML_OP_MUL_MAT_ID: return double(weight_bytes(op) + dense_bytes(op->src[1]) + dense_bytes(op));
-        default:                 break;
+        case GGML_OP_MUL_MAT:         return ggml_is_quantized(op->src[0]->type) && op->ne[1] * op->ne[2] >= OFFLOAD_BATCH;
+        case GGML_OP_MUL_MAT_ID:
+        case GGML_OP_FLASH_ATTN_EXT:  return op->ne[2] >= OFFLOAD_BATCH;
+        case GGML_OP_GATED_DELTA_NET: return op->src[0]->ne[2] >= OFFLOAD_BATCH;
+        default:                      return false;
     }
-    size_t bytes = dense_bytes(op);
-    for (const ggml_tensor * src : op->src) {
-        bytes += src ? dense_bytes(src) : 0;
-    }
-    return double(bytes);
-}
-
-double flops(const ggml_tensor * op) {
-    if (op->op == GGML_OP_MUL_MAT || op->op == GGML_OP_MUL_MAT_ID) {
-        return 2.0 * double(op->src[0]->ne[0]) * double(ggml_nelements(op));
-    }
-    if (op->op == GGML_OP_FLASH_ATTN_EXT) {
-        return 2.0 * double(op->src[1]->ne[1]) * double(ggml_nelements(op->src[0]) + ggml_nelements(op));
-    }
-    return double(ggml_nelements(op));
 }
 
 } // namespace
@@ -119,20 +91,6 @@ size_t allocation_size(const ggml_tensor * tensor) {
     return ggml_nbytes(tensor) + ggml_row_size(tensor->type, short_by);
 }
 
-size_t weight_bytes(const ggml_tensor * op) {
-    if (op->op == GGML_OP_MUL_MAT_ID) {
-        std::set<int32_t> used;
-        for (int64_t token = 0; token < op->src[2]->ne[1]; ++token) {
-            for (int64_t position = 0; position < op->src[2]->ne[0]; ++position) {
-                used.insert(id_at(op->src[2], position, token));
-            }
-        }
-        used.erase(-1);
-        return used.size() * op->src[0]->nb[2];
-    }
-    return op->op == GGML_OP_MUL_MAT ? dense_bytes(op->src[0]) : op->op == GGML_OP_CUSTOM ? reported_bytes_read(op) : 0;
-}
-
 Kernels::Kernels(ggml_cgraph * graph) {
     const auto copy = [&](const ggml_tensor * tensor) {
         signature_.insert(signature_.end(), std::begin(tensor->ne), std::end(tensor->ne));
@@ -140,14 +98,14 @@ Kernels::Kernels(ggml_cgraph * graph) {
         return &tensors_.emplace_back(*tensor);
     };
     for (int i = 0, fused_until = 0; i < ggml_graph_n_nodes(graph); ++i) {
-        if (const ggml_tensor * node = ggml_graph_node(graph, i); launches_kernel(node)) {
+        if (const ggml_tensor * node = ggml_graph_node(graph, i); does_work(node)) {
             if (!supports_op(node)) {
                 GGML_ABORT("emulated device: it was given %s (%s), which it does not support", node->name, ggml_op_name(node->op));
             }
             check_room_to_overread(node);
             if (i >= fused_until) {
                 fused_until = i + fused_length(graph, i);
-                ++count_;
+                count_ += count_kernels(node);
             }
             nodes_.push_back(copy(node));
             signature_.push_back(node->op);
@@ -173,8 +131,13 @@ double Kernels::run(ggml_backend_t cpu, const Machine & machine) const {
             compute_gathered();
             check_ids(node);
         }
-        ggml_graph_add_node(scratch_, node);
-        seconds += std::max(bytes_moved(node) / (machine.vram_gbps * GIGA), flops(node) / (machine.tflops * 1e3 * GIGA));
+        seconds += device_seconds(node, machine);
+        if (machine.skip_prompts > 0 && is_skipped(node)) {
+            compute_gathered();
+            std::memset(node->data, 0, ggml_nbytes(node));
+        } else {
+            ggml_graph_add_node(scratch_, node);
+        }
     }
     compute_gathered();
     return seconds;

@@ -13,9 +13,6 @@ bool supports_op(const ggml_tensor * op);
 bool wants_offload(const ggml_tensor * op);
 size_t allocation_size(const ggml_tensor * tensor);
 
-// The bytes of weights that the op reads. For MUL_MAT_ID its ids must have been computed.
-size_t weight_bytes(const ggml_tensor * op);
-
 // A copy of a split, as its caller may rebuild the graph before the device gets round to it.
 class Kernels {
 public:

@@ -31,6 +31,7 @@ const std::map<std::string, Key> KEYS = {
     { "link_us", { &Machine::link_us, 0 } },
     { "pageable_gbps", { &Machine::pageable_gbps, POSITIVE } },
     { "pageable_share", { &Machine::pageable_share, POSITIVE, 1 } },
+    { "copy_engines", { &Machine::copy_engines, 1, 2 } },
     { "launch_us", { &Machine::launch_us, 0 } },
     { "replay_us", { &Machine::replay_us, 0 } },
     { "call_us", { &Machine::call_us, 0 } },
@@ -46,6 +47,7 @@ const std::map<std::string, Key> KEYS = {
     { "events", { &Machine::events, 0, 1 } },
     { "pinned", { &Machine::pinned, 0, 1 } },
     { "timeline", { &Machine::timeline, 0, 1 } },
+    { "skip_prompts", { &Machine::skip_prompts, 0, 1 } },
 };
 
 const std::map<std::string, Order> ORDERS = {

@@ -1,7 +1,8 @@
 // Measures the CPU on experts of Qwen3.6-35B-A3B's shape, too many of them for any cache to hold.
 #include "cpu/miss_op.hpp"
+#include "cpu/kernel_rates.hpp"
+#include "emulator/hooks.hpp"
 #include "failure.hpp"
-#include "tensor_marks.hpp"
 #include "workload.hpp"
 
 #include <cstring>
@@ -41,8 +42,8 @@ void read_every_line(ggml_tensor * out, int thread, int n_threads, void *) {
         }
         total += ggml_nbytes(out->src[part]);
     }
-    if (thread == 0) {
-        report_bytes_read(out, total);
+    if (HostMeter * meter = thread == 0 ? host_meter() : nullptr) {
+        meter->read(total);
     }
 }
 
@@ -59,7 +60,6 @@ public:
         ggml_tensor * input = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, WIDTH, n_tokens);
         ggml_tensor * router = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, 1, n_missed, n_tokens);
         reading_ = work_.graph_of(ggml_custom_4d(ctx, GGML_TYPE_F32, 1, 1, 1, 1, parts, 3, read_every_line, GGML_N_TASKS_MAX, nullptr));
-        ggml_graph_node(reading_, 0)->flags |= ONLY_READS;
         fused_ = ggml_new_graph(ctx);
         stock_ = ggml_new_graph(ctx);
         std::vector<ggml_tensor *> ids(N_EXPERTS / n_missed);
@@ -123,6 +123,10 @@ bool lh_measure_cpu(int n_threads, int n_tokens, int n_missed, int up_type, int 
         const lh::ExpertLayers layers(n_threads, n_tokens, n_missed, ggml_type(up_type), ggml_type(down_type));
         std::generate_n(rounds, n_rounds, [&] { return layers.measure(); });
     });
+}
+
+double lh_reference_gbps(int type, int n_tokens, bool fused) {
+    return 1 / lh::reference_seconds_per_gb(ggml_type(type), n_tokens, fused);
 }
 
 const char * lh_cpu_kernels(void) {
