@@ -1,7 +1,7 @@
 """Measured: the rates by which the emulated device prices the host's work, against this machine's clock.
 
-It prints each quant type's row for csrc/cpu/kernel_rates.hpp, and then how far the committed rates are
-from what it measured, once they are scaled to this core. Arguments name quant types, or `host` for the other rates.
+It prints each quant type's row for csrc/cpu/kernel_rates.hpp, and how far that is from the committed row once
+that is scaled to this core. Then it checks the other rates of csrc/emulator/host_costs. Arguments name quant types.
 """
 
 import os
@@ -10,8 +10,9 @@ import tempfile
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 
+import numpy as np
 import shared
 
 from devtools import qwen_shape, synthetic
@@ -23,7 +24,8 @@ from llamahybrid._native.rates import measure_cpu, reference_gbps
 TYPES = shared.TYPES | {
     name: getattr(Type, name) for name in ("F32", "F16", "BF16", "Q4_1", "Q5_0", "IQ2_XS", "IQ1_M")
 }
-ROUNDS = {1: 7, 4: 3, 32: 2}  # by tokens
+ROUNDS = {1: 5, 4: 2, 32: 1}  # by tokens
+N_PASSES = 3  # a neighbour slows a shared core for many seconds at a time
 
 
 def use_avx2() -> None:
@@ -33,31 +35,35 @@ def use_avx2() -> None:
     assert lib.lh_load_gpu_backend(os.fsencode(next(LIBRARY_FOLDER.glob("*ggml-cpu-haswell.*"))))
 
 
-def measure(kind: int, n_tokens: int) -> tuple[float, float]:
-    """GB/s of our op and of llama.cpp's, in the round that was least disturbed."""
-    rounds = measure_cpu(1, n_tokens=n_tokens, n_rounds=ROUNDS[n_tokens], types=(kind, kind))
-    return max(each.fused_gbps for each in rounds), max(each.stock_gbps for each in rounds)
+def measure(kind: int) -> list[float]:
+    """GB/s of our op at each number of tokens, and then of llama.cpp's."""
+    runs = [measure_cpu(1, n_tokens=n, n_rounds=ROUNDS[n], types=(kind, kind)) for n in ROUNDS]
+    ours = [max(each.fused_gbps for each in rounds) for rounds in runs]
+    return ours + [max(each.stock_gbps for each in rounds) for rounds in runs]
 
 
-def compare_kernels(names: list[str], core_speed: float) -> None:
-    ratios = []
-    for name in names:
-        fused, stock = zip(*(measure(TYPES[name], n) for n in ROUNDS), strict=True)
-        committed = [
-            reference_gbps(TYPES[name], n, fused=ours) for ours in (True, False) for n in ROUNDS
-        ]
-        row = [core_speed * a / b for a, b in zip(committed, (*fused, *stock), strict=True)]
-        ours, theirs = (", ".join(f"{gbps:#.3g}" for gbps in each) for each in (fused, stock))
+def committed(kind: int) -> list[float]:
+    return [reference_gbps(kind, n, fused=ours) for ours in (True, False) for n in ROUNDS]
+
+
+def compare_kernels(names: list[str]) -> float:
+    """Returns how many times as fast as the reference core this one is."""
+    passes = [[measure(TYPES[name]) for name in names] for _ in range(N_PASSES)]
+    best = np.max(passes, axis=0)
+    ratios = best / [committed(TYPES[name]) for name in names]
+    core_speed = float(np.median(ratios))
+    ratios /= core_speed
+    for name, rates, row in zip(names, best, ratios, strict=True):
+        ours, theirs = (", ".join(f"{gbps:#.3g}" for gbps in half) for half in np.split(rates, 2))
         print(
             f"    {{ GGML_TYPE_{name}, {{ {ours} }}, {{ {theirs} }} }},",
-            f"// committed: {min(row):.2f} to {max(row):.2f} times these",
-            flush=True,
+            f"// {min(row):.2f} to {max(row):.2f} times the committed rates",
         )
-        ratios += row
-    close = sum(abs(ratio - 1) < 0.1 for ratio in ratios) / len(ratios)
     print(
-        f"committed / measured: {geometric_mean(ratios):.2f} on average, {close:.0%} within a tenth"
+        f"This core is {core_speed:.2f} times as fast as the reference core. "
+        f"Scaled so, {np.mean(abs(ratios - 1) < 0.1):.0%} of the rates hold within a tenth."
     )
+    return core_speed
 
 
 def step_seconds(path: Path | str, *, sample: bool, compute: bool, reuse_graph: bool) -> float:
@@ -84,7 +90,7 @@ def compare_the_rest(core_gbps: float, folder: Path) -> None:
         "the same, with a new graph": partial(token, deep, reuse_graph=False),
         "a token of Granite": partial(token, shared.granite()),
     }
-    real = {name: min(case() for _ in range(3)) for name, case in cases.items()}
+    real = {name: min(case() for _ in range(N_PASSES)) for name, case in cases.items()}
     keys = f"cpu_threads=1,core_gbps={core_gbps},ram_gbps=1000,wake_us=0"
     os.environ[devices.EMULATE] = f"rtx5060ti-pcie3,{keys}"
     for name, case in cases.items():
@@ -93,12 +99,6 @@ def compare_the_rest(core_gbps: float, folder: Path) -> None:
 
 
 use_avx2()
-asked = sys.argv[1:] or [*TYPES, "host"]
-this_core = median(measure(Type.Q4_K, 1)[1] for _ in range(3))
-speed = this_core / reference_gbps(Type.Q4_K, 1, fused=False)
-print(f"This core is {speed:.2f} times as fast as the reference core.")
-if types := [name for name in asked if name != "host"]:
-    compare_kernels(types, speed)
-if "host" in asked:
-    with tempfile.TemporaryDirectory() as temporary:
-        compare_the_rest(this_core, Path(temporary))
+speed = compare_kernels(sys.argv[1:] or list(TYPES))
+with tempfile.TemporaryDirectory() as temporary:
+    compare_the_rest(speed * reference_gbps(Type.Q4_K, 1, fused=False), Path(temporary))

@@ -13,7 +13,7 @@ from llamahybrid._native import kernels, llama
 
 pytestmark = pytest.mark.cuda
 
-N_LAYERS, N_EXPERTS, EXPERT_MIB = 32, 256, 0.2266
+N_LAYERS, N_EXPERTS, EXPERT_MIB = 32, 256, 0.4531
 PRODUCT = re.compile(r"kernel \S+ (mul_mat|mm_ids_helper|quantize)")
 
 
@@ -26,7 +26,7 @@ def dry(cuda_on_cpu, monkeypatch):
 def many_experts(tmp_path_factory):
     """As many as Qwen3.6 has in a layer, but small enough for 7,000 slots."""
     types = {"down_exps.weight": Type.Q5_K, "exps.weight": Type.Q4_K}
-    sizes = {"width": 512, "expert_width": 256, "n_expert": N_EXPERTS, "n_used": 8}
+    sizes = {"width": 512, "expert_width": 512, "n_expert": N_EXPERTS, "n_used": 8}
     shape = synthetic.Shape("qwen3moe", N_LAYERS, types=types, **sizes)
     return synthetic.write_hollow(tmp_path_factory.mktemp("hollow") / "model.gguf", shape)
 
@@ -63,7 +63,8 @@ def test_the_cache_gets_the_kernels_and_tiles_of_a_layer_split(n_slots, many_exp
             return found
 
     cached = products(moe_cache_mib=(n_slots + 20) * EXPERT_MIB)
-    assert cached == products(n_cpu_moe=N_LAYERS // 2)
+    for n_tokens, of_the_split in products(n_cpu_moe=N_LAYERS // 2).items():
+        assert cached[n_tokens] <= of_the_split  # whose layers in RAM do not fuse gate and up
     for n_tokens, width in {512: 16, 2048: 64, 4096: 128}.items():
         assert set(re.findall(r"mul_mat_q \[.*? J = (\d+)", "\n".join(cached[n_tokens]))) == {
             f"{width}"

@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -123,10 +124,10 @@ def test_mtp_drafts_change_no_token(load):
 
 
 def test_the_server_answers_three_at_once(tiny, load):
-    prompts = [random_tokens(length, length) for length in (5, 40, 70)]
+    prompts = [random_tokens(length, length) for length in (6, 40, 70)]
     llm = load("qwen35moe", **CPU)
-    expected = [[next(tokens) for _ in range(12)] for tokens in map(greedy(llm), prompts)]
-    flags = "--moe-cache-mib 0.7 -c 1024 -np 3 -ctk f32 -ctv f32 -fa off --metrics"
+    expected = [list(islice(llm.generate(prompt, temp=0), 12)) for prompt in prompts]
+    flags = "--moe-cache-hybrid --moe-cache-mib 0.7 -c 1024 -np 3 -ctk f32 -ctv f32 -fa off --metrics"
     with (
         http_server([*LLAMAHYBRID, "serve", "-m", tiny("qwen35moe"), *flags.split()]) as url,
         concurrent.futures.ThreadPoolExecutor(3) as threads,
@@ -135,10 +136,6 @@ def test_the_server_answers_three_at_once(tiny, load):
         replies = threads.map(lambda prompt: complete(url, prompt=prompt, **request), prompts)
         assert [reply["tokens"] for reply in replies] == expected
         assert metrics(url)["moe_cache_hits_total"] > 0
-
-
-def greedy(llm):
-    return functools.partial(llm.generate, temp=0)
 
 
 def test_a_missing_wait_would_show(tiny):

@@ -11,6 +11,7 @@ namespace {
 
 // Tokens, up to which a quantised product reads its weights once, as vectors or in groups of a few.
 constexpr int64_t MOST_AS_VECTORS = 8, MOST_AS_FEW = 24;
+constexpr int64_t SHORTEST_ROW_AS_FEW = 2048;
 constexpr int64_t TILE_WIDTHS[] = { 8, 16, 24, 32, 40, 48, 64, 80, 96, 112, 128 };
 
 int64_t divide_up(int64_t dividend, int64_t divisor) {
@@ -25,8 +26,13 @@ int64_t n_tokens(const ggml_tensor * product) {
     return product->ne[product->op == GGML_OP_MUL_MAT_ID ? 2 : 1];
 }
 
+// The kernel for a few tokens takes neither short dense rows nor the experts' gate and up, which share an input.
 bool is_tiled(const ggml_tensor * node) {
-    return is_product(node) && ggml_is_quantized(node->src[0]->type) && n_tokens(node) > MOST_AS_FEW;
+    if (!is_product(node) || !ggml_is_quantized(node->src[0]->type)) {
+        return false;
+    }
+    const bool takes_few = node->op == GGML_OP_MUL_MAT ? node->src[0]->ne[0] >= SHORTEST_ROW_AS_FEW : node->src[1]->ne[1] > 1;
+    return n_tokens(node) > (takes_few ? MOST_AS_FEW : MOST_AS_VECTORS);
 }
 
 // The narrowest that needs the fewest tiles for a matrix's tokens, which for an expert are the mean's.
@@ -56,15 +62,16 @@ double tiled_seconds(const ggml_tensor * product, const Machine & machine) {
 
 } // namespace
 
+// Dense tiles and attention are shared out by their rows' lengths, and a last kernel adds up the parts.
 int count_kernels(const ggml_tensor * node) {
     if (!is_product(node)) {
-        return 1;
+        return node->op == GGML_OP_FLASH_ATTN_EXT ? 2 : 1;
     }
     const bool quantises_input = ggml_is_quantized(node->src[0]->type);
     if (node->op == GGML_OP_MUL_MAT) {
-        return 1 + quantises_input;
+        return 1 + quantises_input + is_tiled(node);
     }
-    const bool groups_by_expert = !quantises_input || n_tokens(node) > MOST_AS_FEW;
+    const bool groups_by_expert = !quantises_input || is_tiled(node);
     const bool points_at_slots = has_routing_hint(node->src[2]) && (groups_by_expert || n_tokens(node) > MOST_AS_VECTORS);
     return 1 + quantises_input + groups_by_expert + points_at_slots;
 }

@@ -7,10 +7,10 @@
 
 namespace lh::emulator {
 
-constexpr double BATCH_SECONDS = 100 * MICRO;  // llama_decode and its caller, around a graph that is reused
-constexpr double NEW_NODE_SECONDS = 1 * MICRO; // building, splitting and allocating a graph
-constexpr double LOGIT_SECONDS = 3 * NANO;     // sampling
-constexpr double SCORE_SECONDS = 6 * NANO;     // the hybrid cache's policy
+constexpr double BATCH_SECONDS = 130 * MICRO;  // llama_decode and its caller, around a graph that is reused
+constexpr double NEW_NODE_SECONDS = 400 * NANO;// building, splitting and allocating a graph
+constexpr double LOGIT_SECONDS = 2.7 * NANO;   // sampling
+constexpr double SCORE_SECONDS = 3.5 * NANO;   // the hybrid cache's policy
 
 // How many times as fast as the reference core the machine's cores are.
 double core_speed(const Machine & machine);
