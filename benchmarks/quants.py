@@ -23,18 +23,27 @@ QUANTS = {
     "Q8_0": (Type.Q8_0, Type.Q8_0),
 }
 IN_USE_GIB, NVME_GBPS, SATA_GBPS = 4, 2.0, 0.5
+IN_USE_VRAM_MIB = 900  # which leaves UD-Q4_K_M the cache of the published runs
 
-os.environ[devices.EMULATE] = "rtx5060ti-pcie3"
+
+def speeds(path: Path, gib: int) -> list[float]:
+    """With each drive, if experts stay on disk."""
+    ram, found = Ram(gib << 30, (gib - IN_USE_GIB) << 30, gib << 30), []
+    for gbps in (NVME_GBPS, SATA_GBPS):
+        machine = dataclasses.replace(Machine.here(), ram=ram, given_disk_gbps=gbps)
+        planned = make_plan(load_request(str(path), LoadSettings()), machine)
+        found.append(1 / planned.token_seconds)
+    return found if planned.choice.layout.ram_bytes else found[:1]
+
+
+os.environ[devices.EMULATE] = f"rtx5060ti-pcie3,vram_mib={8192 - IN_USE_VRAM_MIB}"
 with tempfile.TemporaryDirectory() as folder:
+    (usual,) = speeds(qwen_shape.write_hollow(Path(folder, "usual.gguf")), 64)
+    print(f"UD-Q4_K_M in RAM, which is 1.0, is predicted at {usual:.1f} tokens/s.")
     for name, types in QUANTS.items():
         path = qwen_shape.write_hollow(Path(folder, "model.gguf"), *types)
         cells = [name, f"{path.stat().st_size / 1e9:.0f} GB"]
         for gib in (16, 32, 64):
-            ram, speeds = Ram(gib << 30, (gib - IN_USE_GIB) << 30, gib << 30), []
-            for gbps in (NVME_GBPS, SATA_GBPS):
-                machine = dataclasses.replace(Machine.here(), ram=ram, given_disk_gbps=gbps)
-                planned = make_plan(load_request(str(path), LoadSettings()), machine)
-                speeds.append(f"{1 / planned.token_seconds:.0f}")
-            on_disk = planned.choice.layout.ram_bytes
-            cells.append(f"disk: {speeds[0]} ({speeds[1]})" if on_disk else speeds[0])
+            best, *on_sata = (f"{speed / usual:.2f}" for speed in speeds(path, gib))
+            cells.append(f"disk: {best} ({on_sata[0]})" if on_sata else best)
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -15,9 +15,10 @@ CPU, PARTLY_GPU, ALL_GPU, SPLIT = "cpu", "partly-on-gpu", "all-on-gpu", "layer-s
 UPLOAD_CACHE, CPU_SHARE, HYBRID = "upload-cache", "cpu-share", "hybrid"
 CACHES = (UPLOAD_CACHE, CPU_SHARE, HYBRID)
 # These are fitted to the emulated machines.
-KERNELS_PER_TENSOR, EXPERT_KERNELS, STATE_PASSES = 1.9, 4, 9
-HAND_OVERS = {SPLIT: 1.4, UPLOAD_CACHE: 0.8, CPU_SHARE: 1.9, HYBRID: 0.8}  # times a bare one
+KERNELS_PER_TENSOR, EXPERT_KERNELS, STATE_PASSES = 2.4, 5, 9
+HAND_OVERS = {SPLIT: 1.4, UPLOAD_CACHE: 0.8, CPU_SHARE: 1.9, HYBRID: 0.9}  # times a bare one
 TOKEN_ROUND_TRIPS = 4
+SAMPLING_SECONDS = 3e-9  # for each token of the vocabulary
 PROMPT_TOKENS = 16  # that share an expert, when `batch_gbps` is measured
 SLOW_DISK_SHARE = 0.2  # of a token's time, from which a smaller quant is advised
 
@@ -124,6 +125,7 @@ def token_seconds(facts: ModelFacts, rates: Rates, layout: Layout) -> float:
     seconds += (
         head / (stock if layout.kind == CPU else vram)
         + TOKEN_ROUND_TRIPS * rates.round_trip_us * MICRO
+        + SAMPLING_SECONDS * facts.n_vocab
     )
     hits, rates = expected_hits(facts, layout), expert_rates(facts, rates)
     for layer, all_bytes in enumerate(facts.expert_bytes):
