@@ -13,6 +13,7 @@ from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._llama import Llama
 from llamahybrid._settings import draft_config
 from llamahybrid._store.folders import clusters_path
+from llamahybrid._tools.terminal import printable
 from llamahybrid._tools.training import clustering, evaluation, jobs, prompts
 from llamahybrid._tools.training.work import console
 
@@ -34,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         flags.add_model_flags(action)
         action.add_argument(
             "--text",
+            action="extend",
             nargs="+",
             default=[],
             required=name == "tune",
@@ -121,7 +123,7 @@ def _evaluate(args: argparse.Namespace, model: dict[str, Any]) -> None:
     if args.json:
         print(json.dumps(report, indent=2))
         return
-    print(f"{report['drafter']}, greedy, {report['steps']} verifications")
+    print(f"{printable(report['drafter'])}, greedy, {report['steps']} verifications")
     print("accepted by position:", *(f"{share:.1%}" for share in report["acceptance_by_position"]))
     print(f"tokens per verification: {report['tokens_per_verification']:.2f}")
     if not args.no_speed:

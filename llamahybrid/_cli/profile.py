@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from llamahybrid._cli import flags
 from llamahybrid._formats import traces
 from llamahybrid._formats.gguf_facts import read_facts
-from llamahybrid._formats.profile import MAGIC, Profile
+from llamahybrid._formats.profile import PROFILE, Profile
 from llamahybrid._store import named_profiles
 from llamahybrid._tools.profiling import analysis, plots
+from llamahybrid._tools.terminal import TextConsole, printable
 
 ACTIONS = {
     "record": ("make a profile from text; it needs no GPU", "-m model.gguf --text app.py -o code"),
@@ -42,7 +42,9 @@ SHARES_SHOWN, USUAL_SHARE = (0.05, 0.1, 0.17, 0.25, 0.5), 0.17
 def _parser() -> argparse.ArgumentParser:
     parser, actions = flags.parser_with_actions("profile", ACTIONS)
     flags.add_model_flags(actions["record"])
-    actions["record"].add_argument("--text", nargs="+", required=True, metavar="FILE")
+    actions["record"].add_argument(
+        "--text", action="extend", nargs="+", required=True, metavar="FILE"
+    )
     actions["record"].add_argument(
         "-n",
         "--tokens",
@@ -72,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         if name in ("compare", "plot"):
             add(
                 "--on",
+                action="extend",
                 nargs="+",
                 metavar="PROFILE",
                 help="the matrix's columns, if they are other profiles",
@@ -113,12 +116,7 @@ def _path(args: argparse.Namespace, profile: str) -> Path:
 
 
 def _output(args: argparse.Namespace) -> Path:
-    if (path := _path(args, args.output)).exists():
-        with path.open("rb") as file:
-            if file.read(len(MAGIC)) not in (MAGIC, b""):
-                raise ValueError(
-                    f"{path} is not a profile, and would be lost: choose another output"
-                )
+    PROFILE.check_output(path := _path(args, args.output))
     return path
 
 
@@ -154,7 +152,7 @@ def _record(args: argparse.Namespace) -> None:
 
     model = flags.model_arguments(args)
     output = _output(args)
-    with Recorder(**model) as recorder, Console(stderr=True).status("recording") as status:
+    with Recorder(**model) as recorder, TextConsole(stderr=True).status("recording") as status:
         profile, n_tokens = recorder.profile_of(
             args.text, args.tokens, lambda done: status.update(f"{done:,} tokens")
         )
@@ -162,7 +160,7 @@ def _record(args: argparse.Namespace) -> None:
     print(
         json.dumps({"path": str(output), "tokens": n_tokens})
         if args.json
-        else f"Wrote {output} from {n_tokens:,} tokens"
+        else f"Wrote {printable(output)} from {n_tokens:,} tokens"
     )
 
 
@@ -170,7 +168,7 @@ def _print_table(title: str, headings: Sequence[str], rows: Sequence[Sequence[st
     table = Table(*headings, title=title, box=box.SIMPLE_HEAD, min_width=len(title))
     for row in rows:
         table.add_row(*row)
-    Console(markup=False).print(table)
+    TextConsole().print(table)
 
 
 def _show(args: argparse.Namespace) -> None:
@@ -197,11 +195,8 @@ def _show(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(reports, indent=2))
     for report in () if args.json else reports:
-        print(
-            "{name}: {n_layer} layers of {n_expert} experts, {experts_used:,} used\n  {path}".format(
-                **report
-            )
-        )
+        about = "{name}: {n_layer} layers of {n_expert} experts, {experts_used:,} used\n  {path}"
+        print(printable(about.format(**report)))
         print(
             "  cached share and hits:",
             ", ".join(f"{share:.0%} {hits:.0%}" for share, hits in report["hits_by_share"].items()),
@@ -215,7 +210,7 @@ def _merge(args: argparse.Namespace) -> None:
     if len(weights := args.weights or [1] * len(profiles)) != len(profiles):
         raise ValueError(f"there are {len(profiles)} profiles and {len(weights)} weights")
     analysis.merged(profiles, weights).save(output := _output(args))
-    print(f"Wrote {output}")
+    print(f"Wrote {printable(output)}")
 
 
 def _rows_and_columns(args: argparse.Namespace) -> tuple[dict[str, Profile], dict[str, Profile]]:
@@ -256,7 +251,7 @@ def _convert(args: argparse.Namespace) -> None:
             )
         scores = np.pad(scores, ((0, shape[0] - len(scores)), (0, 0)))
     Profile(scores).save(output := _output(args))
-    print(f"Wrote {output}")
+    print(f"Wrote {printable(output)}")
 
 
 def _plot(args: argparse.Namespace) -> None:
@@ -265,4 +260,4 @@ def _plot(args: argparse.Namespace) -> None:
         plots.hit_matrix(args.output, rows, columns, share)
     else:
         (plots.heat_map if args.kind == "heat" else plots.hit_curves)(args.output, rows, share)
-    print(f"Wrote {args.output}")
+    print(f"Wrote {printable(args.output)}")

@@ -14,9 +14,10 @@ import numpy as np
 import numpy.typing as npt
 from blake3 import blake3
 
-from llamahybrid._formats.files import StrPath, replacing
+from llamahybrid._formats.files import FileKind, StrPath, replacing
 
 MAGIC, VERSION = b"DLRA", 1
+LORA = FileKind.starting_with(MAGIC, "a drafter's LoRA")
 ADAPTERS = ("Q", "K", "V", "O", "MLP1", "MLP2")
 HEADER = struct.Struct("<4sIIfI12I")
 CHECKSUM_BYTES = 32
@@ -34,7 +35,7 @@ class Lora:
         sizes = [size for a, b in self.pairs for size in (a.shape[1], b.shape[0])]
         data = HEADER.pack(MAGIC, VERSION, len(self.pairs[0][0]), self.alpha, len(ADAPTERS), *sizes)
         data += b"".join(matrix.astype("<f4").tobytes() for pair in self.pairs for matrix in pair)
-        with replacing(path) as temporary:
+        with replacing(path, LORA) as temporary:
             temporary.write_bytes(data + blake3(data).digest())
 
     @classmethod

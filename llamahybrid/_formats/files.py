@@ -1,4 +1,4 @@
-"""Reading text as users have it, and writing so that a crash never leaves half a file."""
+"""Reading text as users have it, and the one way in which files are written."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ import secrets
 import shutil
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+
+from llamahybrid._formats.permissions import create_private_file
 
 if sys.platform == "win32":
     import msvcrt
@@ -72,17 +75,54 @@ def read_text(path: StrPath) -> str:
     return "".join(text_lines(path))
 
 
+@dataclass(frozen=True)
+class FileKind:
+    name: str  # with its article
+    recognises: Callable[[Path], bool]
+    private: bool = False  # it holds the user's text
+
+    @classmethod
+    def starting_with(cls, magic: bytes, name: str) -> FileKind:
+        return cls(name, lambda path: first_bytes(path, len(magic)) == magic)
+
+    def check_output(self, path: StrPath) -> None:
+        """Raises ValueError unless the path is free, or has an empty file or one of this kind."""
+        target = Path(path)
+        if target.is_dir():
+            raise ValueError(f"{path} is a folder: give the name of a file")
+        if target.exists() and not target.is_file():
+            raise ValueError(f"{path} is a device or a pipe: give the name of a file")
+        if target.exists() and target.stat().st_size and not self.recognises(target):
+            raise ValueError(f"{path} is not {self.name}, and would be lost: choose another name")
+
+
+# For files whose names the user does not choose.
+INTERNAL = FileKind("a file of llamahybrid's", lambda _: True)
+PRIVATE = FileKind(INTERNAL.name, INTERNAL.recognises, private=True)
+
+
+def first_bytes(path: Path, count: int) -> bytes:
+    with path.open("rb") as file:
+        return file.read(count)
+
+
 @contextlib.contextmanager
-def replacing(path: StrPath) -> Iterator[Path]:
-    """Yields a temporary path to write; it takes the place of `path` if the block succeeds."""
+def replacing(path: StrPath, kind: FileKind = INTERNAL) -> Iterator[Path]:
+    """Yields a temporary path to write; it takes the place of `path` if the block succeeds.
+
+    So a file appears whole or not at all, and never replaces a file of another kind.
+    """
+    kind.check_output(path)
     target = Path(path).resolve()  # a symbolic link stays one
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f"{target.name}.{secrets.token_hex(4)}.tmp")
     try:
+        if kind.private:
+            create_private_file(temporary)
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        if target.exists():
+        if target.exists() and not kind.private:
             shutil.copymode(target, temporary)
         temporary.replace(target)
     finally:

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from llamahybrid._formats.files import StrPath, replacing
+from llamahybrid._formats.files import FileKind, StrPath, replacing
 
 MAGIC = b"LMCP"
+PROFILE = FileKind.starting_with(MAGIC, "a profile")
 VERSION = 1
 HEADER = struct.Struct("<4sIII")
 STEADY_SCORE = 100  # of an expert that every token uses
@@ -40,9 +41,9 @@ class Profile:
             return cls(np.frombuffer(file.read(), dtype="<f4").reshape(shape))
 
     def save(self, path: StrPath) -> None:
-        """Writes the file atomically, in place of any that is there."""
+        """Writes the file atomically. Raises ValueError if a file of another kind is there."""
         scores = Profile(self.scores).scores
-        with replacing(path) as temporary:
+        with replacing(path, PROFILE) as temporary:
             header = HEADER.pack(MAGIC, VERSION, *scores.shape)
             temporary.write_bytes(header + scores.astype("<f4").tobytes())
 

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
+import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 import numpy.typing as npt
 
-from llamahybrid._formats.files import StrPath, replacing
+from llamahybrid._formats.files import FileKind, StrPath, first_bytes, replacing
 from llamahybrid._formats.gguf_facts import Tensor
 
 Type = gguf.GGMLQuantizationType
 WHOLE_NUMBERS = {Type.I32: "<i4", Type.I64: "<i8"}
+FIRST_KEY_OFFSET = 24
 
 
 def row_bytes(kind: int, width: int) -> int:
@@ -48,11 +51,25 @@ def add_matrix(writer: gguf.GGUFWriter, name: str, matrix: npt.NDArray[Any], kin
     )
 
 
+def gguf_kind(architecture: str) -> FileKind:
+    """Known by its first key, so that a file that is damaged further on can be made again."""
+    key, value = b"general.architecture", architecture.encode()
+    entry = struct.pack(
+        f"<Q{len(key)}sIQ{len(value)}s", len(key), key, gguf.GGUFValueType.STRING, len(value), value
+    )
+
+    def recognises(path: Path) -> bool:
+        start = first_bytes(path, FIRST_KEY_OFFSET + len(entry))
+        return start.startswith(b"GGUF") and start[FIRST_KEY_OFFSET:] == entry
+
+    return FileKind(f"a GGUF of the architecture {architecture}", recognises)
+
+
 @contextlib.contextmanager
 def writing(path: StrPath, architecture: str) -> Iterator[gguf.GGUFWriter]:
     """The file appears, whole, at the end of the block."""
     with (
-        replacing(path) as temporary,
+        replacing(path, gguf_kind(architecture)) as temporary,
         contextlib.closing(gguf.GGUFWriter(temporary, architecture)) as writer,
     ):
         yield writer

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-# With the lone surrogates that stand for a file name's undecodable bytes.
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: object) -> str:
-    """With each control character but a tab or a newline spelled as Python spells it."""
-    return CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text))
+from llamahybrid._formats.escaping import printable as printable
 
 
 class TextConsole(Console):

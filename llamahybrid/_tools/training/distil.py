@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from llamahybrid._formats import gguf_facts, tensor_data
-from llamahybrid._formats.files import replacing
+from llamahybrid._formats.files import PRIVATE, replacing
 from llamahybrid._tools.training import copying
 from llamahybrid._tools.training.eagle import Eagle, table
 from llamahybrid._tools.training.work import Sample, Work
@@ -176,7 +176,7 @@ class Distillation:
             optimiser.load_state_dict(moments)
 
         def save() -> None:
-            with replacing(checkpoint) as temporary:
+            with replacing(checkpoint, PRIVATE) as temporary:
                 starts = (anchor.start for anchor in self._anchors)
                 torch.save([self.model.state_dict(), optimiser.state_dict(), *starts], temporary)
             work.save()

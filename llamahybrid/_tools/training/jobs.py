@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from llamahybrid._drafting.source import identify
+from llamahybrid._formats import cluster_file, dlra
 from llamahybrid._formats.gguf_facts import ModelFacts, Tensor, read_facts
+from llamahybrid._formats.tensor_data import gguf_kind
 from llamahybrid._planning.hardware import usable_cores
 from llamahybrid._settings import draft_config
 from llamahybrid._store.folders import clusters_path
@@ -35,11 +37,6 @@ class Job:
     ) -> Iterator[tuple[Work, float]]:
         """Yields the work and the seconds that are left for it."""
         folder = self.output.with_name(f"{self.output.name}.work")
-        inputs = [self.model["model_path"], *self.texts]
-        if self.output.is_dir() or any(
-            self.output.resolve() == Path(each).resolve() for each in inputs
-        ):
-            raise ValueError(f"the output {self.output} is a folder, or one of the inputs")
         seed = len(list(folder.glob("*.npz")))
         own = prompts.sample(self.texts, seed)
         texts = [[str(path.resolve()), path.stat().st_size] for path in map(Path, self.texts)]
@@ -78,6 +75,7 @@ def train(job: Job) -> None:
     _prepare_torch(job)
     from llamahybrid._tools.training import distil, eagle
 
+    gguf_kind(eagle.ARCHITECTURE).check_output(job.output)
     facts = read_facts(job.model["model_path"])
     head, design = _head_of(facts), eagle.Design.for_model(facts)
     with job.after_writing("train", head, design.layers) as (work, seconds):
@@ -100,8 +98,7 @@ def tune(job: Job, drafter: str, rank: int) -> None:
     facts = read_facts(job.model["model_path"])
     source = identify(Path(drafter), facts)
     assert source
-    if job.output.resolve() == Path(drafter).resolve():
-        raise ValueError(f"the output {job.output} is the drafter itself")
+    dlra.LORA.check_output(job.output)
     model, own = eagle.Eagle.load(source), source.facts.tensors
     model.add_lora(rank)
     with job.after_writing(
@@ -118,6 +115,7 @@ def tune(job: Job, drafter: str, rank: int) -> None:
 
 
 def cluster(job: Job, size: int, method: str) -> dict[str, Any]:
+    gguf_kind(cluster_file.ARCHITECTURE).check_output(job.output)
     head = _head_of(read_facts(job.model["model_path"]))
     with job.after_writing("cluster", head, []) as (work, _):
         return clustering.fit(head, work, size, method, job.output)

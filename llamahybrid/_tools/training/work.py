@@ -13,13 +13,14 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from llamahybrid._formats.files import replacing
+from llamahybrid._formats.files import PRIVATE, replacing
+from llamahybrid._formats.permissions import create_private_folder
+from llamahybrid._tools.terminal import TextConsole
 
 LONGEST_USUAL_STEP = 5.0  # seconds
-console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+console = TextConsole(stderr=True, soft_wrap=True)
 clock = time.monotonic
 
 
@@ -47,12 +48,13 @@ class Work:
                 )
             self._state = found
             console.print(f"Resuming from {folder}")
+        create_private_folder(folder)
         self.save()
         self.samples = sorted(folder.glob("*.npz"))
         self.status = ""
 
     def save(self) -> None:
-        with replacing(self._record) as temporary:
+        with replacing(self._record, PRIVATE) as temporary:
             temporary.write_text(json.dumps(self._state))
 
     def remove(self) -> None:
@@ -60,7 +62,7 @@ class Work:
 
     def add(self, sample: Sample) -> None:
         path = self.folder / f"{len(self.samples):07}.npz"
-        with replacing(path) as temporary, temporary.open("wb") as file:
+        with replacing(path, PRIVATE) as temporary, temporary.open("wb") as file:
             np.savez(
                 file,
                 **{field.name: getattr(sample, field.name) for field in dataclasses.fields(sample)},
