@@ -13,9 +13,11 @@ from typing import Any, Literal, NoReturn
 from typing_extensions import Self, Unpack
 
 from llamahybrid._compat import advice, aliases
+from llamahybrid._compat.disk_cache import LlamaDiskCache
 from llamahybrid._compat.handlers import Handlers
 from llamahybrid._compat.options import Draft, Json, RetiredOptions
 from llamahybrid._compat.replies import arguments_in
+from llamahybrid._compat.state_origin import origin_of
 from llamahybrid._concurrent import Concurrent
 from llamahybrid._drafting import drafters
 from llamahybrid._drafting.network import Target
@@ -24,8 +26,9 @@ from llamahybrid._engine import expert_cache, parallel
 from llamahybrid._engine.expert_cache import CacheStats
 from llamahybrid._engine.model_lock import ModelLock
 from llamahybrid._engine.sequence import TokenSequence
+from llamahybrid._formats.escaping import printable
 from llamahybrid._formats.files import StrPath
-from llamahybrid._llama_cpp import _internals
+from llamahybrid._llama_cpp import _internals, llama_cache
 from llamahybrid._llama_cpp.llama import Llama as Stock
 from llamahybrid._llama_cpp.llama import LlamaState
 from llamahybrid._llama_cpp.llama_chat_format import LlamaChatCompletionHandler
@@ -137,7 +140,7 @@ class Llama(Concurrent):
         if last_n_tokens_size is None:
             raise TypeError("last_n_tokens_size must be a number, not None")
         variables = checked_mapping("chat_template_kwargs", chat_template_kwargs or {})
-        asked = LoadSettings.among(given)
+        asked = advice.without_langchain_rope(LoadSettings.among(given), kwargs)
         if asked.lora_path and not Path(asked.lora_path).is_file():
             raise ValueError(f"lora_path does not exist: {asked.lora_path}")
         request = load_request(
@@ -182,7 +185,7 @@ class Llama(Concurrent):
         drafter = str(self._drafters.source) if self._drafters.source else None
         self.plan = dataclasses.replace(plan, drafter=drafter, features=self._drafters.features)
         if planned and (verbose is None or verbose):
-            print(dataclasses.replace(self.plan, notes=()), file=sys.stderr)
+            print(printable(dataclasses.replace(self.plan, notes=())), file=sys.stderr)
         for note in plan.notes:
             warnings.warn(note, RuntimeWarning, stacklevel=2)
         advice.warn_of_harm(asked, self.metadata)
@@ -207,6 +210,7 @@ class Llama(Concurrent):
         return context
 
     def _finish_loading(self) -> None:
+        self._origin = origin_of(self._facts, self._settings, self._ctx)
         target = Target(self._ctx, self.model_params, self._thread_pools, self._stack)
         self._drafters = drafters.Drafters(
             self._facts, self._sequence, target, self._draft_config, self._draft_source
@@ -254,6 +258,7 @@ class Llama(Concurrent):
         changeable = ["chat_handler", "draft_model", "chat_template_kwargs", "model_path"]
         changeable += ["chat_format"] * (self.chat_format != self._guessed_format)
         state = {name: value for name, value in self._given.items() if name in _KNOWN}
+        state |= {name: getattr(self._settings, name) for name in advice.LANGCHAIN_ROPE}
         return state | {name: getattr(self, name) for name in changeable} | {"seed": self._seed}
 
     @property
@@ -272,7 +277,8 @@ class Llama(Concurrent):
 
 
 _KNOWN = {*SETTINGS, *inspect.signature(Llama.__init__).parameters}
-# Pickles name the public module, and the rest of llama-cpp-python's layer uses this class.
-Llama.__module__ = LlamaState.__module__ = "llamahybrid"
+# Pickles name the public module, and the rest of llama-cpp-python's layer uses these classes.
+Llama.__module__ = LlamaState.__module__ = LlamaDiskCache.__module__ = "llamahybrid"
+llama_cache.LlamaDiskCache = LlamaDiskCache
 for _module in (aliases.LAYER, Stock.__module__):
-    vars(sys.modules[_module])["Llama"] = Llama
+    vars(sys.modules[_module]).update(Llama=Llama, LlamaDiskCache=LlamaDiskCache)

@@ -35,6 +35,7 @@ JSON_COMMANDS = [
     "draft eval -m m.gguf --prompts 1 -n 20",
     "draft cluster -m m.gguf --minutes 0.02",
 ]
+CHANGED = {"Llama.embed": {"truncate at 3 = True"}}  # on purpose; CHANGELOG.md has each
 PROMPT, PLAIN = list(range(1, 40)), {"max_tokens": 20, **GREEDY, **NO_ENDING}
 
 
@@ -132,7 +133,7 @@ def test_nothing_that_was_released_is_gone(part, load, emulate, tmp_path, monkey
     )
     assert all(released[name] for name in released if name != "install")
     gone = {name: set(each) - set(found.get(name, ())) for name, each in released.items()}
-    assert not {name: each for name, each in gone.items() if each}
+    assert not {name: each for name, each in gone.items() if each - CHANGED.get(name, set())}
 
 
 def unpickled(name):

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Generator, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+from llamahybrid._engine.sequence import TokenSequence
 from llamahybrid._llama_cpp import llama_chat_format, llama_grammar
 from llamahybrid._llama_cpp.llama import Llama as Stock
 from llamahybrid._replies import schemas
@@ -27,15 +30,40 @@ MAX_OPEN_STREAMS = 64
 llama_grammar.json_schema_to_gbnf = schemas.to_grammar
 
 
+@dataclass(frozen=True)
+class _Preparation:
+    """A handler's own reading of the prompt, as for images. The reply would count it as cached."""
+
+    n_reused: int
+    seconds: float
+
+    def counted_in(self, totals: Mapping[str, Any]) -> dict[str, Any]:
+        usage, timings = totals["usage"], totals["timings"]
+        n_reused = min(self.n_reused, timings["cache_n"])
+        n_read, ms = usage["prompt_tokens"] - n_reused, timings["prompt_ms"] + 1000 * self.seconds
+        prompt = {"prompt_n": n_read, "prompt_ms": ms, "prompt_per_second": 1000 * n_read / ms}
+        return {
+            "usage": usage | {"prompt_tokens_details": {"cached_tokens": n_reused}},
+            "timings": timings | {"cache_n": n_reused, **prompt},
+        }
+
+
 class Handlers:
     """Carries past a handler what it does not pass on: the call's drafter, and a reply's totals."""
 
     def __init__(self) -> None:
         self.draft: Any = AUTO
-        self._totals: dict[str, Mapping[str, Any]] = {}
+        self._call: tuple[TokenSequence, float] | None = None  # with the time of its start
+        self._totals: dict[str, tuple[Mapping[str, Any], _Preparation | None]] = {}
 
     def note_totals(self, reply_id: Any, totals: Mapping[str, Any]) -> None:
-        self._totals[reply_id] = totals
+        """Before the reply runs; it fills `totals` in when it ends."""
+        preparation = None
+        if self._call:
+            (sequence, start), self._call = self._call, None
+            if sequence.least_length < sequence.length:
+                preparation = _Preparation(sequence.least_length, time.perf_counter() - start)
+        self._totals[reply_id] = totals, preparation
         if len(self._totals) > MAX_OPEN_STREAMS:
             del self._totals[next(iter(self._totals))]
 
@@ -57,21 +85,27 @@ class Handlers:
                 schemas.check(json.dumps(asked["schema"]), "response_format's schema")
             if options["response_format"]["type"] == "json_schema":
                 arguments["response_format"] = asked
-        self.draft = options["draft"]
+        llm._sequence.least_length = llm._sequence.length
+        self.draft, self._call = options["draft"], (llm._sequence, time.perf_counter())
         try:
             result = handler(llama=llm, **arguments, **variables)
         finally:
-            self.draft = AUTO
+            self.draft, self._call = AUTO, None
         if not options["stream"]:
-            return {**self._totals_of(result), **result} if isinstance(result, dict) else result
+            return self._with_totals(result) if isinstance(result, dict) else result
         return self._with_usage(result) if wants_usage(options["stream_options"]) else result
 
-    def _totals_of(self, reply: Mapping[str, Any]) -> Mapping[str, Any]:
-        return self._totals.get(str(reply.get("id")).removeprefix("chat"), {})
+    def _noted(self, reply: Mapping[str, Any]) -> tuple[Mapping[str, Any], _Preparation | None]:
+        return self._totals.get(str(reply.get("id")).removeprefix("chat"), ({}, None))
+
+    def _with_totals(self, reply: Mapping[str, Any]) -> dict[str, Any]:
+        totals, preparation = self._noted(reply)
+        whole = {**totals, **reply}
+        return whole | preparation.counted_in(whole) if totals and preparation else whole
 
     def _with_usage(self, chunks: Iterable[Any]) -> Generator[Any, None, None]:
         chunk = None
         for chunk in chunks:
             yield chunk
-        if chunk and (totals := self._totals_of(chunk)):
-            yield {**chunk, "choices": [], **totals}
+        if chunk and (totals := self._noted(chunk)[0]):
+            yield self._with_totals({**chunk, "choices": [], **totals})

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import collections
 import random
-import warnings
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any
 
 from llamahybrid._compat import saved_states
 from llamahybrid._compat.handlers import Handlers
 from llamahybrid._compat.options import Draft, LogitsProcessors, StoppingCriteria
+from llamahybrid._compat.state_origin import is_known_to_match
 from llamahybrid._drafting.drafters import Drafters
 from llamahybrid._engine import generation
+from llamahybrid._engine.embeddings import Embedder, normalized
 from llamahybrid._engine.model_lock import ModelLock
 from llamahybrid._engine.sampler import Sampler
 from llamahybrid._engine.sequence import Floats, Tokens, TokenSequence
 from llamahybrid._llama_cpp.llama import Llama as Stock
 from llamahybrid._llama_cpp.llama_grammar import LlamaGrammar
-from llamahybrid._native import llama, with_native_errors
+from llamahybrid._native import llama
 from llamahybrid._settings.draft_config import AUTO
 from llamahybrid._settings.sampling import SamplingParams
 
-RANDOM_SEED = llama.LLAMA_DEFAULT_SEED
+RANDOM_SEED, NO_POOLING = llama.LLAMA_DEFAULT_SEED, llama.LLAMA_POOLING_TYPE_NONE
 
 
 class LowLevel(Stock):  # type: ignore[misc]
@@ -31,6 +32,7 @@ class LowLevel(Stock):  # type: ignore[misc]
     _sequence: TokenSequence
     _drafters: Drafters
     _handlers: Handlers
+    _origin: dict[str, Any]
 
     @property
     def n_tokens(self) -> int:
@@ -81,14 +83,31 @@ class LowLevel(Stock):  # type: ignore[misc]
     def save_state(self) -> Any:
         with self._lock.hold():
             state = saved_states.save(self._sequence, self._seed)
-            state.drafters = self._drafters.save()
+            state.drafters, state.origin = self._drafters.save(), dict(self._origin)
             return state
 
     def load_state(self, state: Any) -> None:
+        """Raises ValueError if other weights or settings made the state."""
         with self._lock.hold():
-            saved_states.load(self._sequence, state)
-            self._drafters.load(getattr(state, "drafters", {}))
+            # An image has no tokens by which a state could be tried, or made again.
+            may_hold_images = hasattr(self.chat_handler, "clip_model_path")
+            if self._is_own(state, trust_unnamed=may_hold_images):
+                self._restore(state)
+            else:  # which is slower, and right whichever model saved it
+                self.reset()
+                self._sequence.extend(state.input_ids[: state.n_tokens], "last")
             self.set_seed(state.seed)
+
+    def _is_own(self, state: Any, *, trust_unnamed: bool = False) -> bool:
+        """Raises for a state that cannot be used. False for one of unknown origin that may be wrong."""
+        is_named = is_known_to_match(getattr(state, "origin", {}), self._origin)
+        if state.n_tokens > self.n_ctx():
+            raise ValueError(f"the state has {state.n_tokens} tokens, and n_ctx is {self.n_ctx()}")
+        return is_named or trust_unnamed or saved_states.agrees_with_model(self._sequence, state)
+
+    def _restore(self, state: Any) -> None:
+        saved_states.load(self._sequence, state)
+        self._drafters.load(getattr(state, "drafters", {}))
 
     def eval(self, tokens: Sequence[int]) -> None:
         """Runs the tokens after those so far."""
@@ -99,21 +118,43 @@ class LowLevel(Stock):  # type: ignore[misc]
         self,
         input: str | list[str],
         normalize: bool = False,
-        truncate: bool = True,
+        truncate: bool = False,
         return_count: bool = False,
     ) -> Any:
-        """The embedding of a text, or a list of those of several. It needs `embedding=True`."""
-        with self._lock.hold(), with_native_errors(RuntimeError):
-            if self.context_params.embeddings:
-                self.reset()
-            texts = [input] if isinstance(input, str) else input
-            longest = max((len(self.tokenize(text.encode())) for text in texts), default=0)
-            if truncate and longest > self.n_batch:
-                message = (
-                    f"a text of {longest} tokens is cut to {self.n_batch}; raise n_ctx and n_batch"
-                )
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-            return super().embed(input, normalize, truncate, return_count)
+        """The embedding of a text, or a list of those of several. It needs `embedding=True`.
+
+        A text that is longer than the context raises ValueError, unless `truncate` allows a cut.
+        """
+        with self._lock.hold():
+            if not self.context_params.embeddings:
+                raise RuntimeError("the model must be created with embedding=True to embed")
+            embedder = Embedder(self._sequence)
+            named = (
+                {"input": input}
+                if isinstance(input, str)
+                else {f"input[{number}]": text for number, text in enumerate(input)}
+            )
+            texts = [
+                self._tokens_to_embed(name, text, embedder.longest_text, truncate)
+                for name, text in named.items()
+            ]
+            vectors = embedder.embed(texts)
+        if normalize and not embedder.gives_scores:
+            vectors = list(map(normalized, vectors))
+        result = vectors[0].tolist() if isinstance(input, str) else [v.tolist() for v in vectors]
+        return (result, sum(map(len, texts))) if return_count else result
+
+    def _tokens_to_embed(self, name: str, text: str, longest: int, truncate: bool) -> list[int]:
+        if not isinstance(text, str):
+            raise TypeError(f"{name} must be a string, not {type(text).__name__}")
+        if not (tokens := self.tokenize(text.encode())):
+            raise ValueError(f"{name} is empty, so it has no embedding")
+        if len(tokens) > longest and not truncate:
+            raise ValueError(
+                f"{name} has {len(tokens)} tokens, and the context holds {longest}: "
+                "raise n_ctx, split the text, or call embed with truncate=True"
+            )
+        return list(self._sequence.checked(tokens[:longest]).tolist())
 
     def sample(
         self,
@@ -135,7 +176,7 @@ class LowLevel(Stock):  # type: ignore[misc]
         idx: int | None = None,
     ) -> int:
         """Draws the token that follows position `idx`; by default, the last that `eval` ran."""
-        params = self._sampling({**locals(), "temperature": temp}, self._seed)
+        params = self._sampling({**locals(), "temperature": temp}, self._next_seed(None))
         with self._lock.hold():
             if not self.n_tokens:
                 raise ValueError("there is nothing to sample after: call eval first")
@@ -170,7 +211,7 @@ class LowLevel(Stock):  # type: ignore[misc]
 
         Without `reset`, `tokens` follow those that the model already holds.
         """
-        params = self._sampling({**locals(), "temperature": temp}, self._seed)
+        params = self._sampling({**locals(), "temperature": temp}, self._next_seed(None))
 
         def steps() -> Generator[int, Sequence[int] | None, None]:
             if not (prompt := [*([] if reset else self._input_ids.tolist()), *tokens]):
@@ -195,6 +236,12 @@ class LowLevel(Stock):  # type: ignore[misc]
         return self._seed if seed is None else int(seed)
 
     def _sampling(self, arguments: Mapping[str, Any], seed: int) -> SamplingParams:
+        pooled = self.context_params.embeddings and self.pooling_type() != NO_POOLING
+        if pooled and self._ctx.memory:
+            raise ValueError(
+                "this model was loaded for pooled embeddings, so it cannot generate: "
+                "load it without embedding=True, or with pooling_type=0"
+            )
         last_n = self.last_n_tokens_size if self.last_n_tokens_size >= 0 else self.n_ctx()
         return SamplingParams.among({**arguments, "seed": seed, "last_n": last_n})
 

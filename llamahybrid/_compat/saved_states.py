@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from llamahybrid._engine.sequence import TokenSequence, shared_prefix
 from llamahybrid._llama_cpp.llama import Llama as Stock
 from llamahybrid._llama_cpp.llama import LlamaState
 from llamahybrid._native import llama, with_native_errors
+
+TRIED_TOKENS = 64
+ROUNDING = 0.002  # of the logits' size
 
 
 def save(sequence: TokenSequence, seed: int) -> Any:
@@ -30,10 +34,15 @@ def save(sequence: TokenSequence, seed: int) -> Any:
 
 
 def load(sequence: TokenSequence, state: Any) -> None:
-    if state.n_tokens > len(sequence.tokens):
-        raise ValueError(
-            f"the state has {state.n_tokens} tokens, and n_ctx is {len(sequence.tokens)}"
-        )
+    _load_memory(sequence, state)
+    sequence.checkpoints.kept = [Checkpoint(*kept) for kept in getattr(state, "checkpoints", [])]
+    if sequence.scores is not None and len(state.scores) == state.n_tokens:
+        sequence.scores[: state.n_tokens] = state.scores
+    else:
+        sequence.scores = None
+
+
+def _load_memory(sequence: TokenSequence, state: Any) -> None:
     sequence.rewind(0)
     data = np.frombuffer(state.llama_state, np.uint8)
     with with_native_errors(RuntimeError):
@@ -42,11 +51,30 @@ def load(sequence: TokenSequence, state: Any) -> None:
             raise RuntimeError("Failed to set llama state data")
     sequence.tokens[: state.n_tokens] = state.input_ids[: state.n_tokens]
     sequence.length = state.n_tokens
-    sequence.checkpoints.kept = [Checkpoint(*kept) for kept in getattr(state, "checkpoints", [])]
-    if sequence.scores is not None and len(state.scores) == state.n_tokens:
-        sequence.scores[: state.n_tokens] = state.scores
-    else:
-        sequence.scores = None
+
+
+def agrees_with_model(sequence: TokenSequence, state: Any) -> bool:
+    """For a state of unknown origin: whether its first keys and values give this model's own logits."""
+    start = state.input_ids[: min(state.n_tokens, TRIED_TOKENS)]
+    if len(start) < 2 or llama.llama_model_is_recurrent(llama.llama_get_model(sequence.ctx)):
+        return False  # there are none to try
+    sequence.rewind(0)
+    sequence.extend(start[:-1], "none")
+    before_last = Checkpoint.take(sequence.ctx, sequence.length)
+    sequence.extend(start[-1:], "last")
+    expected = sequence.logits().copy()
+
+    try:
+        _load_memory(sequence, state)
+        sequence.checkpoints.kept = [before_last]  # in place of what cannot be wound back
+        sequence.rewind(before_last.position)
+        if sequence.length != before_last.position:
+            return False
+        sequence.extend(start[-1:], "last")
+        error = np.linalg.norm(sequence.logits() - expected)
+        return bool(error < ROUNDING * np.linalg.norm(expected))
+    finally:
+        sequence.rewind(0)  # or the next prompt would reuse what may be another model's
 
 
 class CachedStates:
@@ -62,9 +90,9 @@ class CachedStates:
             return
         cached = shared_prefix(state.input_ids[: state.n_tokens], prompt)
         if cached > shared_prefix(self._llm._input_ids, prompt):
-            seed = self._llm._seed  # the state's would repeat an earlier reply's draws
-            self._llm.load_state(state)
-            self._llm.set_seed(seed)
+            with contextlib.suppress(ValueError, RuntimeError):  # it is another model's: a miss
+                if self._llm._is_own(state):
+                    self._llm._restore(state)  # without its seed, which would repeat a reply
 
     def store(self, tokens: Sequence[int]) -> None:
         self._cache[tokens] = self._llm.save_state()

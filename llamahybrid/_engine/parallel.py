@@ -31,9 +31,12 @@ def prepare_context(params: Any, settings: LoadSettings, model: Any) -> None:
     recurrent = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(model)
     is_free = not recurrent and (params.swa_full or not llama.llama_model_n_swa(model))
     asked = settings.n_parallel or (USUAL_PARALLEL if is_free else 1)
-    if (
-        n_slots := min(asked, params.n_batch - 1, params.n_ubatch - 1)
-    ) > 1 and not params.embeddings:
+    batch_size = min(params.n_batch, params.n_ubatch)
+    if params.embeddings:
+        # With mean pooling, llama.cpp aborts unless the sequences divide a batch evenly.
+        most = params.n_seq_max if is_free else min(asked, params.n_seq_max)
+        params.n_seq_max = max(count for count in range(1, most + 1) if not batch_size % count)
+    elif (n_slots := min(asked, batch_size - 1)) > 1:
         params.n_seq_max, params.kv_unified = n_slots + 1, True  # one more, for the shared prefix
 
 

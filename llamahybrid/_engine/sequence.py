@@ -72,6 +72,7 @@ class TokenSequence:
         )
         self.prompt_length = 0  # of the last prompt, to show progress by
         self.n_reused = 0  # of its tokens
+        self.least_length = 0  # since its reader last set it
         self._batch_start = 0
         self._with_logits = range(0)  # positions
 
@@ -125,6 +126,7 @@ class TokenSequence:
 
     def set_length(self, length: int) -> None:
         """For programs that cut the sequence short, or have added to the memory themselves."""
+        self.least_length = min(self.least_length, length)
         if length != self.length:
             self.embedded_until = (
                 length if length > self.length else min(length, self.embedded_until)

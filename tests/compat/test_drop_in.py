@@ -25,10 +25,11 @@ METHODS = [
 def test_signatures_only_add_keyword_arguments(name):
     planned = {"n_gpu_layers", "n_ctx", "n_batch", "n_ubatch", "flash_attn", "use_mmap", "seed"}
     planned |= {"verbose"}  # which by default prints the plan
+    changed = {"__init__": planned, "embed": {"truncate"}}.get(name, ())
 
     def described(method):
         return [
-            (p.name, p.kind, None if name == "__init__" and p.name in planned else p.default)
+            (p.name, p.kind, None if p.name in changed else p.default)
             for p in inspect.signature(method).parameters.values()
         ]
 
@@ -117,6 +118,16 @@ def test_what_frameworks_pass_in_vain_is_taken_quietly(load):
             ).context_params.n_ctx
             == 1024
         )
+
+
+def test_langchains_defaults_leave_the_model_its_own_rope(load):
+    def ropes(**given):
+        llm = load("qwen35moe", n_parts=-1, f16_kv=True, rope_freq_scale=1.0, **given)
+        with pickle.loads(pickle.dumps(llm)) as copy:
+            params = (each.context_params for each in (llm, copy))
+            return {(each.rope_freq_base, each.rope_freq_scale) for each in params}
+
+    assert ropes(rope_freq_base=10000.0) == {(0, 0)} and ropes(rope_freq_base=5e5) == {(5e5, 0)}
 
 
 def test_every_call_after_close_raises(tiny):

@@ -1,4 +1,4 @@
-// llama.cpp's sampler, in llama-cpp-python's order, so that a seed gives the text it gave there.
+// llama.cpp's sampler, in llama-cpp-python's order, so that tokens have the distribution that they have there.
 #include "bridge/chat.hpp"
 #include "failure.hpp"
 #include "llamahybrid.h"
