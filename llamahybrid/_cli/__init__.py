@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from llamahybrid import __version__
+from llamahybrid._tools.terminal import printable
 
 COMMANDS = {
     "chat": "talk to a model in the terminal",
@@ -43,7 +44,7 @@ class Parser(argparse.ArgumentParser):
         return [] if is_a_word else super()._get_option_tuples(option_string)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: error: {printable(message)} (see --help)\n")
 
 
 def _write_utf8_to_pipes() -> None:
@@ -61,14 +62,14 @@ def _write_utf8_to_pipes() -> None:
 def reporting_errors(command: str) -> Iterator[None]:
     _write_utf8_to_pipes()
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # it would log every retry
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {printable(message)}\n"
     try:
         yield
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except USER_ERRORS as error:
-        sys.exit(f"llamahybrid {command}: error: {' '.join(str(error).splitlines())}")
+        sys.exit(f"llamahybrid {command}: error: {printable(' '.join(str(error).splitlines()))}")
     except KeyboardInterrupt:
         sys.exit(130)
 

@@ -3,46 +3,20 @@
 from __future__ import annotations
 
 import argparse
-import atexit
-import contextlib
+import os
+import stat
 import sys
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Sequence
+from typing import Any
 
-from llamahybrid._cli import draft_flags, flags, sampling_flags
+from llamahybrid._cli import draft_flags, flags, line_editor, sampling_flags
 from llamahybrid._cli.conversation import Conversation, notes
 from llamahybrid._formats.files import STANDARD_INPUT, read_text, text_lines
 from llamahybrid._llama import Llama
-from llamahybrid._store.folders import cache_folder
 
-
-def _edit_lines() -> None:
-    with contextlib.suppress(ImportError, OSError):  # Windows's console edits lines itself
-        import readline
-
-        readline.parse_and_bind("set enable-bracketed-paste on")
-        readline.set_history_length(1000)
-        (path := cache_folder("chat-history")).parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o600)
-        readline.read_history_file(path)
-        atexit.register(readline.write_history_file, path)
-
-
-def _typed() -> Iterator[str]:
-    _edit_lines()
-    notes.print("Ctrl+C stops a reply, /help lists the commands, and /exit leaves.")
-    while True:
-        try:
-            print()
-            line = input("> ")
-            while line.endswith("\\"):
-                line = f"{line[:-1]}\n{input('  ')}"
-        except KeyboardInterrupt:
-            notes.print("\n/exit or Ctrl+D leaves.")
-        except EOFError:
-            print()
-            return
-        else:
-            yield line
+SILENT_PIPE_SECONDS = 3
+WAITING = "Waiting for the standard input to end. If there is none, add < " + os.devnull
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -51,8 +25,9 @@ def _parser() -> argparse.ArgumentParser:
     draft_flags.add(parser)
     add = parser.add_argument_group("conversation").add_argument
     add("-sys", "--system-prompt", metavar="TEXT")
-    add("-p", "--prompt", metavar="TEXT", help="answer this and leave")
-    add("-f", "--file", metavar="FILE", help="the same, after any -p; - is the standard input")
+    repeatable: dict[str, Any] = {"action": "append", "default": []}
+    add("-p", "--prompt", **repeatable, metavar="TEXT", help="answer this and any piped text")
+    add("-f", "--file", **repeatable, metavar="FILE", help="the same; - is the standard input")
     add("-n", "--n-predict", type=int, metavar="N", help="the most tokens in a reply")
     add("--reasoning", choices=["on", "off"], help="default: as the model's template has it")
     add("--reasoning-budget", type=int, default=-1, metavar="N", help="the most tokens to think")
@@ -60,12 +35,29 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _input_is_redirected() -> bool:
+    try:
+        return not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)  # a terminal, or /dev/null
+    except (AttributeError, OSError):  # there is none
+        return False
+
+
+def _single_question(prompts: list[str], files: list[str]) -> str:
+    texts = [*prompts, *map(read_text, files)]
+    if STANDARD_INPUT not in files and _input_is_redirected():
+        # A program that starts this one may leave a pipe open without meaning to write to it.
+        (reminder := threading.Timer(SILENT_PIPE_SECONDS, notes.print, [WAITING])).start()
+        try:
+            texts.append(read_text(STANDARD_INPUT))
+        finally:
+            reminder.cancel()
+    return "\n\n".join(filter(None, texts)).strip()
+
+
 def main(arguments: Sequence[str]) -> None:
     args = _parser().parse_args(arguments)
-    piped = text_lines(STANDARD_INPUT, sys.maxsize)
-    text = args.file and read_text(args.file)
-    only = "\n\n".join(filter(None, [args.prompt, text]))
-    at_keyboard = not (only or args.file) and sys.stdin.isatty()
+    asks_once = any(args.prompt) or bool(args.file)
+    question = _single_question(args.prompt, args.file) if asks_once else ""
     settings = flags.model_arguments(args)
     if args.reasoning:
         settings["chat_template_kwargs"] = {"enable_thinking": args.reasoning == "on"}
@@ -84,15 +76,23 @@ def main(arguments: Sequence[str]) -> None:
         conversation = Conversation(
             llm, args.system_prompt, options | {"max_tokens": args.n_predict}
         )
-        if only or args.file:
-            for question in filter(None, [only.strip()]):
-                conversation.answer(question)
-        else:
-            _converse(conversation, _typed() if at_keyboard else piped, at_keyboard=at_keyboard)
+        if question:
+            conversation.answer(question)
+        elif not asks_once:
+            _converse(conversation)
 
 
-def _converse(conversation: Conversation, lines: Iterator[str], *, at_keyboard: bool) -> None:
-    for line in filter(None, map(str.strip, lines)):
+def _trimmed(turn: str) -> str:
+    """Pasted code keeps the indentation of its first line."""
+    return turn.lstrip("\n").rstrip() if "\n" in turn.strip() else turn.strip()
+
+
+def _converse(conversation: Conversation) -> None:
+    at_keyboard = sys.stdin.isatty()
+    lines = text_lines(STANDARD_INPUT, sys.maxsize)
+    if line_editor.is_available():
+        lines = line_editor.typed_turns()
+    for line in filter(None, map(_trimmed, lines)):
         if line.lower() in ("/exit", "/quit", "/bye"):
             return
         try:

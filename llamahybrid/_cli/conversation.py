@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import json
 import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
 from llamahybrid._cli import display
-from llamahybrid._formats.files import read_text, replacing
+from llamahybrid._formats import chats
+from llamahybrid._formats.chats import Messages
 from llamahybrid._llama import Llama
 from llamahybrid._native import devices
+from llamahybrid._tools.terminal import TextConsole
 
-Messages = list[dict[str, str]]
 COMMAND = re.compile(r"/([\w?-]*)(?:\s+(.*))?", re.DOTALL)  # a path has a second slash
+ESCAPED_COMMAND = re.compile(r"//[\w?]")  # and not a comment in pasted code
 HELP = """/system [TEXT|none]  show, set or remove the system prompt
 /think [on|off]      let the model reason before it answers, or not
 /save FILE           write the conversation, as JSON
@@ -28,7 +27,11 @@ HELP = """/system [TEXT|none]  show, set or remove the system prompt
 /exit                leave, as Ctrl+D does
 Ctrl+C stops a reply, \\ continues a line, and // starts a question with a slash."""
 REPLY_ROOM = 1 / 4  # of the context, at least
-notes = Console(stderr=True, style="dim", highlight=False, markup=False, soft_wrap=True)
+TEMPLATE_TOKENS = 8  # around a message, roughly
+CONTEXT_IS_FULL = (
+    "The context is full, so the model no longer sees the oldest turns. /save keeps them."
+)
+notes = TextConsole(stderr=True, style="dim", soft_wrap=True)
 
 
 class Meter:
@@ -84,16 +87,24 @@ class Conversation:
     def __init__(self, llm: Llama, system: str | None, options: dict[str, Any]) -> None:
         self.llm, self.options = llm, options
         self.opening = [{"role": "system", "content": system}] if system else []
-        self.turns: Messages = []
+        self.turns: Messages = []  # all of them, also those that the context has no room for
+        self._first_in_context = 0
 
     def answer(self, question: str) -> None:
-        asked, said = {"role": "user", "content": question}, ""
-        self._make_room(question)
+        self._reply_after(self.turns, {"role": "user", "content": question})
+
+    def _reply_after(self, turns: Messages, asked: dict[str, str]) -> None:
+        """Nothing changes if that fails."""
+        first, said = self._first_that_fits(turns, asked), ""
+        messages = [
+            {"role": each["role"], "content": each["content"]}
+            for each in (*self.opening, *turns[first:], asked)
+        ]
         meter, ending = Meter(self.llm), None
         try:
-            chunks = self.llm.create_chat_completion(
-                [*self.opening, *self.turns, asked], stream=True, **self.options
-            )
+            chunks = self.llm.create_chat_completion(messages, stream=True, **self.options)
+            if first > self._first_in_context:
+                notes.print(CONTEXT_IS_FULL)
             with display.showing(lambda: meter.text) as show:
                 for chunk in chunks:
                     delta, ending = (
@@ -107,34 +118,35 @@ class Conversation:
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise
-        self.turns += [asked, {"role": "assistant", "content": said}]
+        self.turns = [*turns, asked, {"role": "assistant", "content": said}]
+        self._first_in_context = first
         notes.print(
             meter.text + {"length": " (cut short by -n or -c)", None: " (stopped)"}.get(ending, "")
         )
 
-    def _make_room(self, question: str) -> None:
-        def used() -> int:
-            texts = [question, *(message["content"] for message in (*self.opening, *self.turns))]
-            return sum(len(self.llm.tokenize(text.encode(errors="replace"))) + 8 for text in texts)
+    def _first_that_fits(self, turns: Messages, asked: dict[str, str]) -> int:
+        def size(messages: Messages) -> int:
+            texts = (each["content"].encode(errors="replace") for each in messages)
+            return sum(len(self.llm.tokenize(text)) + TEMPLATE_TOKENS for text in texts)
 
-        if self.turns and used() > self.llm.n_ctx() * (1 - REPLY_ROOM):
-            while (
-                self.turns and used() > self.llm.n_ctx() / 2
-            ):  # much at once: what stays is read again
-                del self.turns[:2]
-            notes.print("The context is full, so the oldest turns are forgotten.")
+        first, n_ctx = self._first_in_context, self.llm.n_ctx()
+        if (used := size([*self.opening, *turns[first:], asked])) > n_ctx * (1 - REPLY_ROOM):
+            while first < len(turns) and used > n_ctx / 2:  # much at once: the rest is read again
+                used -= size(turns[first : first + 2])
+                first += 2
+        return first
 
     def take(self, line: str) -> None:
         """A command is never sent to the model."""
         if not (command := COMMAND.fullmatch(line)):
-            return self.answer(line[1:] if line.startswith("//") else line)
+            return self.answer(line[1:] if ESCAPED_COMMAND.match(line) else line)
         actions: dict[str, Callable[[str], object]] = {
             "system": self._system,
             "think": self._think,
             "save": self._save,
             "load": self._load,
             "retry": self._retry,
-            "clear": lambda _: self.turns.clear(),
+            "clear": self._clear,
             "plan": lambda _: notes.print(repr(self.llm.plan)),
             "help": lambda _: notes.print(HELP),
         }
@@ -160,20 +172,18 @@ class Conversation:
         if not self.turns:
             notes.print("There is nothing to retry.")
             return
-        *self.turns, asked, _said = self.turns
-        self.answer(asked["content"])
+        self._reply_after(self.turns[:-2], self.turns[-2])
+
+    def _clear(self, _: str) -> None:
+        self.turns, self._first_in_context = [], 0
 
     def _save(self, name: str) -> None:
-        if (path := _path(name)).exists() and path.stat().st_size:
-            _read_messages(path)  # so that no other kind of file is overwritten
-        with replacing(path) as temporary:
-            text = json.dumps([*self.opening, *self.turns], ensure_ascii=False, indent=2)
-            temporary.write_text(text, encoding="utf-8")
+        chats.save_conversation(path := _path(name), [*self.opening, *self.turns])
         notes.print(f"Saved {path}.")
 
     def _load(self, name: str) -> None:
-        messages = _read_messages(_path(name))
-        n_opening = len(messages) % 2
+        messages = chats.load_conversation(_path(name))
+        n_opening, self._first_in_context = len(messages) % 2, 0
         self.opening, self.turns = messages[:n_opening], messages[n_opening:]
         notes.print(f"Loaded {len(self.turns) // 2} questions and their answers.")
 
@@ -182,21 +192,3 @@ def _path(name: str) -> Path:
     if not name:
         raise ValueError("/save and /load need the name of a file")
     return Path(name.strip("\"'")).expanduser().absolute()
-
-
-def _read_messages(path: Path) -> Messages:
-    try:
-        found = json.loads(read_text(path))
-        messages = [{"role": each["role"].lower(), "content": each["content"]} for each in found]
-        roles = ["system"] * (len(found) % 2) + ["user", "assistant"] * (len(found) // 2)
-        in_turn = isinstance(found, list) and [each["role"] for each in messages] == roles
-        if in_turn and all(isinstance(each["content"], str) for each in messages):
-            return messages
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is not a saved conversation, nor JSON: {error}") from None
-    except (TypeError, KeyError, AttributeError):
-        pass
-    raise ValueError(
-        f"{path} is not a saved conversation: a JSON list of messages with a role and a text, "
-        "the user's and the assistant's in turn after any system prompt"
-    )

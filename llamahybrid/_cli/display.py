@@ -7,16 +7,17 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 
-from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.console import Console, ConsoleOptions, RenderResult
 from rich.live import Live
-from rich.markdown import Markdown
 from rich.segment import Segment
 from rich.text import Text
+
+from llamahybrid._cli import markdown
+from llamahybrid._tools.terminal import printable
 
 Show = Callable[[str, bool], None]  # a piece of text, and whether it is reasoning
 FENCE = re.compile(r"^ *(```|~~~)", re.MULTILINE)
 BLOCK_END = re.compile(r"\n\n+(?=\S)")
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not command the terminal
 
 
 class _Screen:
@@ -31,7 +32,7 @@ class _Screen:
             self.finish(len(self._open))
             self._reasoning = reasoning
         searched = max(0, len(self._open) - 2)
-        self._open += CONTROL.sub("", piece)
+        self._open += printable(piece.replace("\r", ""))
         if (end := BLOCK_END.search(self._open, searched)) and not len(
             FENCE.findall(self._open[: end.start()])
         ) % 2:
@@ -44,13 +45,10 @@ class _Screen:
             lines = self._lines(done)
             self._console.print(_Lines([*lines, []]), end="")
 
-    def _lines(self, text: str) -> list[list[Segment]]:
-        block: RenderableType = (
-            Text(text.strip(), "dim") if self._reasoning else Markdown(text, code_theme="ansi_dark")
-        )
-        lines = self._console.render_lines(block, pad=False)
-        # Some blocks bring a blank line of their own.
-        return lines[1:] if lines and not lines[0] else lines
+    def _lines(self, text: str) -> markdown.Lines:
+        if self._reasoning:
+            return self._console.render_lines(Text(text.strip(), "dim"), pad=False)
+        return markdown.rendered(self._console, text)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield _Lines(self._lines(self._open)[-max(1, console.height - 3) :])
@@ -58,7 +56,7 @@ class _Screen:
 
 
 class _Lines:
-    def __init__(self, lines: list[list[Segment]]) -> None:
+    def __init__(self, lines: markdown.Lines) -> None:
         self._lines = lines
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
@@ -66,13 +64,17 @@ class _Lines:
             yield from (*line, Segment.line())
 
 
+def _print_plain(piece: str, reasoning: bool) -> None:
+    """A pipe or a file gets the exact text."""
+    stream = sys.stderr if reasoning else sys.stdout
+    print(printable(piece) if stream.isatty() else piece, end="", flush=True, file=stream)
+
+
 @contextlib.contextmanager
 def showing(status: Callable[[], str]) -> Iterator[Show]:
     if not (console := Console()).is_terminal:
         try:
-            yield lambda piece, reasoning: print(
-                piece, end="", flush=True, file=sys.stderr if reasoning else sys.stdout
-            )
+            yield _print_plain
         finally:
             print(flush=True)
         return

@@ -1,11 +1,15 @@
 """`chat`: its commands and its sampling."""
 
 import json
+import os
+import sys
+from unittest import mock
 
 import pytest
-from support import fixtures
+from support import SAMPLES, fixtures
 from support.processes import run_command
 
+from llamahybrid._cli import main
 from llamahybrid._cli.conversation import Conversation
 
 SAVED = [
@@ -34,7 +38,8 @@ def test_a_command_is_never_sent_to_the_model(line, chat, capsys):
 
 
 @pytest.mark.parametrize(
-    ("line", "sent"), [("//help", "/help"), ("/etc/hosts is?", "/etc/hosts is?")]
+    ("line", "sent"),
+    [("//help", "/help"), ("// a comment", "// a comment"), ("/etc/hosts is?", "/etc/hosts is?")],
 )
 def test_a_question_may_start_with_a_slash(line, sent, chat):
     chat.take(line)
@@ -80,3 +85,59 @@ def test_it_samples_as_the_gguf_recommends_unless_a_flag_says_otherwise(tmp_path
         ).stdout
 
     assert said() == said("--temp", 0) != said("--top-k", 40) != ""
+
+
+def test_a_released_conversation_loads_and_is_saved_as_it_was(chat, tmp_path):
+    for line in (f"/load {SAMPLES / 'v1.chat.json'}", "/save again.json"):
+        chat.take(line)
+    assert chat.opening + chat.turns == SAVED
+    assert (tmp_path / "again.json").read_text("utf-8") == (SAMPLES / "v1.chat.json").read_text(
+        "utf-8"
+    )
+
+
+def test_the_file_keeps_what_the_context_has_no_room_for(chat, tmp_path, capsys):
+    loaded = [*SAVED[:2], SAVED[2] | {"reasoning_content": "Hm."}]
+    (path := tmp_path / "c.json").write_text(json.dumps(loaded))
+    questions = [letter * 300 for letter in "wxyz"]
+    for line in ("/load c.json", *questions, "/retry", "/save c.json"):
+        chat.take(line)
+    assert "context is full" in capsys.readouterr().err
+    assert "Be brief." in prompt_of(chat) and "Où" not in prompt_of(chat)
+    saved = json.loads(path.read_bytes())
+    assert saved[:3] == loaded and [each["content"] for each in saved[3::2]] == questions
+
+
+def test_a_message_that_is_too_long_changes_nothing(chat, capsys):
+    chat.take("Remember me.")
+    before = list(chat.turns)
+    with pytest.raises(ValueError, match="exceed context"):
+        chat.take("x" * 2000)
+    chat.take(f"/system {'x' * 2000}")
+    with pytest.raises(ValueError, match="exceed context"):
+        chat.take("/retry")
+    assert chat.turns == before and "context is full" not in capsys.readouterr().err
+    for line in ("/system none", "And now?"):
+        chat.take(line)
+    assert "Remember me." in prompt_of(chat)
+
+
+@pytest.mark.parametrize(
+    ("flags", "question"),
+    [
+        ("-p Q", "Q|piped"),
+        ("-f a -f b -p Q -p R", "Q|R|A|B|piped"),
+        ("-f a -f - -f b", "A|piped|B"),
+    ],
+)
+def test_every_text_that_is_given_is_asked(flags, question, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        (tmp_path / name).write_text(name.upper())
+    reading, writing = os.pipe()
+    os.write(writing, b"piped")
+    os.close(writing)
+    with os.fdopen(reading) as pipe, mock.patch.object(Conversation, "answer") as answer:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        main(["chat", str(tiny("qwen3moe")), "-c", "256", *flags.split()])
+    answer.assert_called_once_with(question.replace("|", "\n\n"))
