@@ -1,12 +1,10 @@
-"""Control of the expert cache: setting it up, reading its counters, saving its profile."""
+"""Control of the expert cache: setting it up and reading its counters."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import os
-import signal
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -98,8 +96,6 @@ def cache_for_new_context(
 ) -> Iterator[None]:
     context_params.moe_cache_size = settings.cache_bytes
     context_params.moe_cache_cpu_share = settings.moe_cache_cpu_share or 0
-    if settings.profile_path:
-        _save_profiles_on_sigterm()
     profile = os.fsencode(settings.profile_path or "")
     lib.lh_use_options(settings.hybrid, settings.upload_mib, profile)
     lib.lh_use_rates(rates.encode())
@@ -107,16 +103,3 @@ def cache_for_new_context(
         yield
     finally:
         lib.lh_use_options(False, 0, ffi.NULL)
-
-
-def _save_profiles_on_sigterm() -> None:
-    """By default SIGTERM skips the exit handlers. A program's own handler is left alone."""
-
-    def save_and_die(number: int, _frame: object) -> None:
-        lib.lh_save_profiles()
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if on_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-        signal.signal(signal.SIGTERM, save_and_die)

@@ -1,6 +1,7 @@
 #include "profile_keeper.hpp"
 
 #include "log.hpp"
+#include "profile_signals.hpp"
 
 #include <cstdlib>
 #include <set>
@@ -36,6 +37,7 @@ ProfileKeeper::ProfileKeeper(const std::string & utf8_path, ProfileShape shape) 
     interval_(seconds_between_saves()) {
     std::lock_guard lock(live().mutex);
     live().all.insert(this);
+    save_before_termination(save_all);
 }
 
 ProfileKeeper::~ProfileKeeper() {
