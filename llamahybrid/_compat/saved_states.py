@@ -55,7 +55,9 @@ def _load_memory(sequence: TokenSequence, state: Any) -> None:
 
 def agrees_with_model(sequence: TokenSequence, state: Any) -> bool:
     """For a state of unknown origin: whether its first keys and values give this model's own logits."""
-    start = state.input_ids[: min(state.n_tokens, TRIED_TOKENS)]
+    # Quantised weights round alike only in batches of one size, and a long prompt began with a full one.
+    n_tried = sequence.n_batch + 1 if state.n_tokens > sequence.n_batch else TRIED_TOKENS
+    start = state.input_ids[: min(state.n_tokens, n_tried)]
     if len(start) < 2 or llama.llama_model_is_recurrent(llama.llama_get_model(sequence.ctx)):
         return False  # there are none to try
     sequence.rewind(0)

@@ -118,6 +118,13 @@ def test_an_unnamed_state_is_taken_by_its_own_model(model, settings, load):
     assert counter.take() < len(PROMPT) / 2 and answer(llm) == (answer(saver)[0], len(PROMPT))
 
 
+def test_a_long_unnamed_state_is_taken_by_its_own_quantised_model(load):
+    llm = load("mixed-types", n_batch=48)
+    state, counter = unnamed(state_of(llm)), Counter(llm)
+    llm.load_state(state)
+    assert counter.take() == 48 + 2 and llm.n_tokens == len(PROMPT)
+
+
 @pytest.mark.parametrize("differs_in", ["weights", "rope"])
 def test_another_model_runs_an_unnamed_states_tokens_again(differs_in, load, fine_tune):
     llm = load(fine_tune) if differs_in == "weights" else load(MODEL, rope_freq_base=500)
