@@ -102,7 +102,7 @@ def test_names_and_notes_are_text(capsys, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no file there has such a name")
-def test_the_plan_shows_a_drafters_name_as_text(load, tiny, tmp_path, capsys):
+def test_the_plan_shows_a_drafters_name_as_text(load, tiny, known_rates, tmp_path, capsys):
     (drafter := tmp_path / f"{CLEAR}.gguf").symlink_to(tiny("qwen3moe"))
     load("qwen3moe", draft=drafter, verbose=None)
     main(["plan", str(tiny("qwen3moe")), "--drafter", str(drafter)])
@@ -185,6 +185,7 @@ def test_a_paste_is_one_turn_the_arrow_key_recalls_it_and_ctrl_d_leaves(tiny, tm
     assert asked == ["  if a:\n    b\n/exit"] * 2 + ["c\nd"]
 
 
+@pytest.mark.extended
 def test_chat_saves_its_profile_when_its_terminal_closes(tiny, emulate, tmp_path):
     emulate()
     cache = ["--moe-cache-mib", 1, "--moe-cache-profile", path := tmp_path / "a.moeprof"]

@@ -118,6 +118,7 @@ def test_an_unnamed_state_is_taken_by_its_own_model(model, settings, load):
     assert counter.take() < len(PROMPT) / 2 and answer(llm) == (answer(saver)[0], len(PROMPT))
 
 
+@pytest.mark.extended
 def test_a_long_unnamed_state_is_taken_by_its_own_quantised_model(load):
     llm = load("mixed-types", n_batch=48)
     state, counter = unnamed(state_of(llm)), Counter(llm)

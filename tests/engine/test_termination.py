@@ -87,6 +87,7 @@ def test_a_program_saves_before_a_signal_that_it_does_not_handle_ends_it(tiny, e
     assert saved == {"hang_up", "loaded_on_a_thread"}
 
 
+@pytest.mark.extended
 def test_the_server_saves_when_its_terminal_closes(tiny, emulate, tmp_path):
     emulate()
     port, path = free_port(), tmp_path / "a.moeprof"

@@ -99,7 +99,7 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path):
     assert path.read_text() == "old" and list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.parametrize("action", ["cluster", "train"])
+@pytest.mark.parametrize("action", ["cluster", pytest.param("train", marks=pytest.mark.extended)])
 def test_a_long_job_refuses_another_models_file_before_it_starts(action, tiny, tmp_path):
     other = shutil.copy(tiny("gpt-oss"), tmp_path / "other.gguf")
     with pytest.raises(SystemExit, match="would be lost"):
