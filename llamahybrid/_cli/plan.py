@@ -33,6 +33,7 @@ from llamahybrid._settings.load import LoadSettings
 from llamahybrid._store import hub
 from llamahybrid._store.headers import Headers
 from llamahybrid._tools.bench import tuning
+from llamahybrid._tools.terminal import printable
 
 DESCRIBED_FROM = "rtx5060ti-pcie3"
 QUANTISED_KV = {"type_k": "q8_0", "type_v": "q8_0"}
@@ -89,7 +90,7 @@ def main(arguments: Sequence[str]) -> None:
     else:
         with tempfile.TemporaryDirectory() as folder:
             report, text = _report_from_headers(args, given, machine, Path(folder))
-    print(json.dumps(report, indent=2) if args.json else text)
+    print(json.dumps(report, indent=2) if args.json else printable(text))
 
 
 def _report_from_headers(

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from llamahybrid._cli import Parser, draft_flags, setting_flags
+from llamahybrid._cli import Parser, draft_flags, setting_flags, windows_console
 
 EXAMPLE = """The first argument may be the model: a GGUF, or OWNER/REPO[:QUANT].
 
@@ -63,6 +63,7 @@ def main(arguments: Sequence[str]) -> None:
     elif sys.platform == "win32":  # which cannot replace a process
         command, environment = planned_in_a_child(arguments)
         _end_children_with_this_process()
+        windows_console.outlive_child_on_close()
         signal.signal(
             signal.SIGINT, lambda *_: None
         )  # the server gets it too, and saves its profile
