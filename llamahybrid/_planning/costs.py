@@ -68,7 +68,7 @@ def expert_rates(facts: ModelFacts, rates: Rates) -> Rates:
     """The CPU is measured on one pair of types. Those that unpack more slowly are bound by its cores."""
     if not (types := facts.expert_types):
         return rates
-    probed = dict(zip(PROBED_TYPES, (2, 1), strict=True))
+    probed: dict[int, int] = dict(zip(PROBED_TYPES, (2, 1), strict=True))
     in_a_batch = 1 / rates.fused_gbps + (PROMPT_TOKENS - 1) / rates.batch_gbps
     n_reference_cores = _reference_seconds(probed, PROMPT_TOKENS) / in_a_batch
 
