@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 
 from llamahybrid._cli import downloads, flags
+from llamahybrid._cli.file_names import one_line
 from llamahybrid._drafting.source import missing_mtp
 from llamahybrid._formats.gguf_facts import REPOSITORY, read_facts
 from llamahybrid._settings.load import LoadSettings
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str]) -> None:
     args = parser.parse_args(arguments)
     if not REPOSITORY.fullmatch(args.hf_repo):
         parser.error(f"{args.hf_repo} is not OWNER/REPO or OWNER/REPO:QUANT")
-    files = downloads.download(args, LoadSettings(), with_vision=not args.no_mmproj)
+    files = downloads.download(args, LoadSettings(), with_vision=not args.no_mmproj, update=True)
     if not files.mtp and (advice := missing_mtp(read_facts(files.model))):
         warnings.warn(advice, stacklevel=1)
-    print(*filter(None, files), sep="\n")
+    print(*map(one_line, filter(None, files)), sep="\n")

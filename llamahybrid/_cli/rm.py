@@ -1,44 +1,59 @@
-"""`llamahybrid rm`. The cache is shared with other programs, so it removes only GGUF files."""
+"""`llamahybrid rm`. It removes what `list` shows under a name, and never guesses at one."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from llamahybrid._cli import flags
-from llamahybrid._formats.gguf_facts import shard_names
-from llamahybrid._store import hub
-from llamahybrid._store.repository import cached_repositories
+from llamahybrid._cli.file_names import one_line
+from llamahybrid._store import inventory
+from llamahybrid._store.hub_cache import HubCache
+from llamahybrid._store.inventory import Entry
+from llamahybrid._store.kept import size_on_disk
+
+
+def _named(name: str, entries: Sequence[Entry]) -> Entry:
+    alike = [each for each in entries if name.lower() in _spellings(each.name.lower())]
+    found = [each for each in alike if name in _spellings(each.name)] or alike
+    if not found and ":" not in name:
+        found = list(entries)
+    if len(found) != 1:
+        problem = "" if found else f"nothing is listed as {name}; "
+        listed = ", ".join(one_line(entry.name) for entry in entries)
+        advice = "name one after a colon, or give the repository and --all"
+        raise ValueError(f"{problem}the cache holds {listed}: {advice}")
+    return found[0]
+
+
+def _spellings(name: str) -> tuple[str, str]:
+    return name, one_line(name)
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = flags.new_parser("rm", "unsloth/Qwen3.6-35B-A3B-MTP-GGUF:UD-Q4_K_M")
     parser.add_argument("name", metavar="OWNER/REPO[:QUANT]", help="as `llamahybrid list` gives it")
     parser.add_argument("--all", action="store_true", help="every quant of the repository")
+    parser.add_argument("--old", action="store_true", help="only versions that have been replaced")
     args = parser.parse_args(arguments)
-    name, _, quant = args.name.partition(":")
-    found = [each for each in cached_repositories() if each.name.lower() == name.lower()]
-    if not (repository := min(found, key=lambda each: each.name != name, default=None)):
-        raise ValueError(f"nothing of {name} has been downloaded; see `llamahybrid list`")
+    repo_id, colon, _ = args.name.partition(":")
+    if not (entries := inventory.entries(cache := HubCache(repo_id))):
+        raise ValueError(f"no GGUF of {repo_id} has been downloaded; see `llamahybrid list`")
 
-    kept = repository.downloaded()
-    doomed = models = hub.models_among(kept)
-    parts = [] if quant else repository.partial_downloads()
-    if quant:
-        doomed = [hub.choose(repository, quant, models)]
-    elif parts and not args.all:  # what `list` gives under this name
-        doomed = []
-    elif models[1:] and not args.all:
-        quants = ", ".join(map(hub.quant_of, models))
-        raise ValueError(f"{name} has {quants}: name one after a colon, or give --all")
-    files = [shard for model in doomed for shard in shard_names(model) if shard in kept]
-    if doomed == models:  # its MTP and vision files go with the last
-        files = [file for file in kept if file.endswith(".gguf")]
-    if not (paths := [*(kept[file] for file in files), *parts]):
-        raise ValueError(f"{name} has no GGUF file in the cache")
-    size = sum(path.stat().st_size for path in paths)
-    for part in parts:
-        part.unlink()
-    repository.remove(files)
-    print(
-        f"Removed {', '.join(files + ['an unfinished download'] * bool(parts))}: {size / 1e9:.1f} GB."
-    )
+    if args.all and not colon and not args.old:  # with the MTP and vision files that they share
+        files = inventory.ggufs(cache)
+    else:
+        entries = entries if args.all and not colon else [_named(args.name, entries)]
+        files = [file for entry in entries for file in (entry.old if args.old else entry.files)]
+    leftovers = [] if args.old else [path for entry in entries for path in entry.leftovers]
+    if not (files or leftovers):
+        raise ValueError(f"{args.name} has no old version")
+
+    size = size_on_disk([*(file.path for file in files), *leftovers])
+    freed = inventory.remove(cache, files, leftovers)
+    names = sorted({file.name for file in files}) + ["an unfinished download"] * bool(leftovers)
+    removed = "old versions of " * args.old + one_line(", ".join(names))
+    print(f"Removed {removed}: {freed / 1e9:.1f} GB.")
+    if freed < size:
+        print(
+            f"{(size - freed) / 1e9:.1f} GB is not freed, as the cache uses it under another name."
+        )

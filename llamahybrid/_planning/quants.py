@@ -6,11 +6,14 @@ import dataclasses
 import math
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llamahybrid._formats.gguf_facts import shard_names
+from gguf import GGMLQuantizationType
+
+from llamahybrid._formats.gguf_facts import EXPERTS, ModelFacts, Tensor, shard_names
 from llamahybrid._planning import costs, defaults
 from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.plan import load_request, make_plan
@@ -21,6 +24,9 @@ from llamahybrid._store.repository import Repository
 
 # For a weight: beyond Q4_K_M a model loses much speed for little quality, unless it all fits the GPU.
 ENOUGH_BITS, ENOUGH_BITS_ON_GPU = 5.3, 9
+# Every token reads the weights outside the experts, and Q8_0 is enough for them. An average would
+# hide them: gpt-oss's "F16" has 16 bits there, and 5.3 in all, as its experts are MXFP4.
+ENOUGH_DENSE_BITS = 10
 SAMPLE_BYTES = 128 << 20
 
 
@@ -36,6 +42,8 @@ class Quant:
     disk_share: float = 0  # of a token's time
     decode_tps: float = 0
     problem: str | None = None
+    dense_bits: float = 0  # for a weight outside the experts
+    expert_type: str | None = None  # of most of their bytes, whatever the file's name says
 
 
 def with_disk_of(repository: Repository, machine: Machine) -> Machine:
@@ -54,6 +62,20 @@ def _size(repository: Repository, model: str) -> int:
     return sum(repository.files().get(shard, 0) for shard in shard_names(model))
 
 
+def _bits(tensors: Collection[Tensor]) -> float:
+    n_weights = sum(math.prod(tensor.shape) for tensor in tensors)
+    return 8 * sum(tensor.size for tensor in tensors) / max(1, n_weights)
+
+
+def _expert_type(facts: ModelFacts) -> str | None:
+    sizes: Counter[int] = Counter()
+    for name, tensor in facts.tensors.items():
+        if EXPERTS.match(name):
+            sizes[tensor.kind] += tensor.size
+    names = {kind.value: kind.name for kind in GGMLQuantizationType}
+    return next((names.get(kind, f"type {kind}") for kind, _ in sizes.most_common(1)), None)
+
+
 def compare(
     repository: Repository,
     headers: Headers,
@@ -64,15 +86,17 @@ def compare(
     """Smallest first."""
     files, quants = repository.files(), []
     given = given.with_defaults(n_ubatch=defaults.USUAL_BATCH)  # which saves dry runs
-    for model in hub.models_among(files):
-        quant = Quant(hub.quant_of(model), model, _size(repository, model))
+    for model, name in hub.names_of(hub.models_among(files)).items():
+        quant = Quant(name, model, _size(repository, model))
         announce(f"planning {quant.name}")
         try:
             request = load_request(os.fspath(headers.path_of(model)), given)
-            n_weights = sum(math.prod(each.shape) for each in request.facts.tensors.values())
+            tensors = request.facts.tensors
             quant = dataclasses.replace(
                 quant,
-                bits=8 * quant.size_bytes / max(1, n_weights),
+                bits=_bits(tensors.values()),
+                dense_bits=_bits([tensors[each] for each in tensors if not EXPERTS.match(each)]),
+                expert_type=_expert_type(request.facts),
                 has_mtp=request.facts.has_mtp or bool(hub.companion(model, hub.MTP, files)),
             )
             planned = make_plan(request, machine)
@@ -99,6 +123,7 @@ def recommended(quants: Sequence[Quant]) -> Quant:
         quant
         for quant in running
         if quant.disk_share < costs.SLOW_DISK_SHARE
+        and quant.dense_bits <= ENOUGH_DENSE_BITS
         and quant.bits <= (ENOUGH_BITS_ON_GPU if quant.placement == costs.ALL_GPU else ENOUGH_BITS)
     ]
     return good[-1] if good else max(running, key=lambda quant: quant.decode_tps)

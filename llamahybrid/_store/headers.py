@@ -21,10 +21,9 @@ class Headers:
 
     def path_of(self, model: str) -> Path:
         """The model itself, if it has been downloaded."""
-        shards, kept = shard_names(model), self._repository.downloaded()
-        if all(shard in kept for shard in shards):
-            return kept[model]
-        for shard in shards:
+        if kept := self._repository.kept_path(model):
+            return kept
+        for shard in shard_names(model):
             if not (size := self._repository.files().get(shard)):
                 raise ValueError(f"{shard} is missing from {self._repository.name}, or empty")
             write_sparse(self._folder / Path(shard).name, self._header(shard, size), size)

@@ -2,21 +2,20 @@
 
 import json
 import os
-import shutil
+import re
 import subprocess
 import sys
 
 import pytest
 from gguf import GGMLQuantizationType as Type
-from support import drafters, fixtures
+from support import ROOT, drafters, fixtures
 from support.hub import Conduct, mock_hub
 from support.processes import LLAMAHYBRID, run_command, run_python
 
 from devtools import qwen_shape
 from llamahybrid._formats.gguf_facts import header_size
-from llamahybrid._planning.quants import Quant, recommended
+from llamahybrid._planning.quants import ENOUGH_BITS, ENOUGH_DENSE_BITS, Quant, recommended
 from llamahybrid._store import hub
-from llamahybrid._store.repository import Repository
 
 
 def ggufs_in(folder):
@@ -40,6 +39,8 @@ def test_plan_compares_the_quants_from_their_headers(tmp_path):
     assert [row["from_disk"] for row in (small, usual, large)] == [False, True, True]
     assert small["decode_tps"] > usual["decode_tps"] > large["decode_tps"] > 0
     assert small["placement"] == report["placement"] == "hybrid" and small["has_mtp"]
+    assert [row["expert_type"] for row in (small, usual, large)] == ["IQ2_XXS", "Q4_K", "Q8_0"]
+    assert usual["bits"] < ENOUGH_BITS and usual["dense_bits"] < ENOUGH_DENSE_BITS
     assert "from_pretrained('a/b', 'Qwen3.6-UD-IQ2_XXS.gguf'," in report["python"]
     assert "serve -hf a/b -hff Qwen3.6-UD-IQ2_XXS.gguf" in report["server"]
     # One vocabulary serves all three.
@@ -64,6 +65,15 @@ def test_the_recommendation(rows, best):
         for bits, placement, share in rows
     ]
     assert recommended(quants) is quants[best]
+
+
+def test_sixteen_bits_outside_the_experts_are_not_recommended():
+    """As in gpt-oss-20b's repository, where every file has the same MXFP4 experts."""
+    quants = [
+        Quant(name, "", 1, bits, placement="hybrid", decode_tps=100 / dense, dense_bits=dense)
+        for name, bits, dense in [("Q4_K_M", 4.44, 6.4), ("Q8_0", 4.63, 8.5), ("F16", 5.27, 16)]
+    ]
+    assert recommended(quants).name == "Q8_0"
 
 
 @pytest.mark.parametrize(
@@ -107,11 +117,6 @@ def test_pull_list_and_rm(repository, tmp_path):
     ]
     assert rows[1]["path"] == first.stdout.splitlines()[0]
 
-    assert "name one after a colon" in command("rm", "a/b").stderr
-    assert "the cache holds" in command("rm", "a/b:Q2_K").stderr
-    (part := next(home.rglob("blobs")) / "0.partial").write_text("x")
-    assert "unfinished" in command("list").stdout
-    assert command("rm", "a/b").returncode == 0 and not part.exists()
     assert command("rm", "A/B:Q8_0").returncode == 0
     assert ggufs_in(home) == ["m-Q4_K_M.gguf", "mmproj-F16.gguf"]
     assert len(list(home.rglob("blobs/*"))) == 2
@@ -119,15 +124,6 @@ def test_pull_list_and_rm(repository, tmp_path):
     assert command("rm", "a/b").returncode == 0
     assert not ggufs_in(home) and not list(home.rglob("blobs/*")) and theirs.exists()
     assert "No model" in command("list").stdout
-
-
-def test_a_download_that_cannot_fit_does_not_start(monkeypatch, tmp_path):
-    free = shutil.disk_usage(tmp_path).free
-    sizes = {f"m-Q4_K_M-0000{number}-of-00002.gguf": free * 3 // 4 for number in (1, 2)}
-    monkeypatch.setattr(Repository, "files", lambda _: sizes)
-    monkeypatch.setattr(Repository, "fetch", lambda *_: pytest.fail("it has started"))
-    with pytest.raises(OSError, match=r"needs [\d.]+ GB more in .* HF_HOME"):
-        hub.download_named("a/b", cache_dir=tmp_path)
 
 
 def test_the_mtp_and_vision_files_reach_the_server_and_python_finds_the_model(tiny, tmp_path):
@@ -175,3 +171,8 @@ def test_a_terminal_sees_the_recommendation_before_the_download(repository, tmp_
         assert "100%" in shown.rpartition("Download which?")[2]
         assert all("Q8_0" in name for name in ggufs_in(tmp_path / "hub"))
         assert "Download which?" not in at_a_terminal(b"")
+        # The README's next example takes that quant too.
+        (example,) = re.findall(r"from_pretrained\(\S+, (.*?)\)", (ROOT / "README.md").read_text())
+        code = f"import llamahybrid; llamahybrid.Llama.from_pretrained('a/b', {example})"
+        assert run_python(code, env=environment).returncode == 0
+        assert all("Q8_0" in name for name in ggufs_in(tmp_path / "hub"))

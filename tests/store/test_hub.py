@@ -6,16 +6,13 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 
 import pytest
 from support.hub import Conduct, mock_hub
-from support.processes import LLAMAHYBRID, heed_ctrl_c, run_command, run_python
+from support.processes import LLAMAHYBRID, heed_ctrl_c, run_command
 
 from llamahybrid._store import hub
-from llamahybrid._store.repository import Repository
 
-DOWNLOAD = "import sys; from llamahybrid._store import hub; print(hub.download_named(sys.argv[1]))"
 MIB = 1 << 20
 
 
@@ -33,52 +30,43 @@ MIB = 1 << 20
             ":Q2_K",
             "imatrix/m-Q2_K-00001-of-00002",
         ),
+        ("m-UD-Q6_K m-Q6_K-00001-of-00002", ":Q6_K", "m-Q6_K-00001-of-00002"),
+        ("m-UD-Q6_K m-Q8_0", ":Q6_K", "m-UD-Q6_K"),
+        ("m-imatrix m-imatrix-IQ4_XS", "", "m-imatrix-IQ4_XS"),
+        ("base-Q8_0 instruct-Q8_0", ":instruct-Q8_0", "instruct-Q8_0"),
         ("m-IQ4_K_M", ":K_M", None),
         ("m-IQ4_K_M", ":Q4_K_M", None),
     ],
 )
-@pytest.mark.filterwarnings("ignore:a/b has no Q4_K_M")
-def test_a_file_is_chosen_as_llama_cpp_chooses(files, quant, chosen, monkeypatch):
-    monkeypatch.setattr(
-        Repository, "files", lambda _: {f"{name}.gguf": 0 for name in files.split()}
-    )
-    monkeypatch.setattr(Repository, "fetch", lambda _, shards: shards[0])
+def test_a_file_is_chosen_as_llama_cpp_chooses(files, quant, chosen):
+    models = hub.models_among([f"{name}.gguf" for name in files.split()])
     if chosen:
-        assert hub.download_named(f"a/b{quant}") == f"{chosen}.gguf"
+        assert hub.choose("a/b", quant[1:], models) == f"{chosen}.gguf"
     else:
         with pytest.raises(ValueError, match="it has m-IQ4_K_M"):
-            hub.download_named(f"a/b{quant}")
+            hub.choose("a/b", quant[1:], models)
 
 
 @pytest.fixture
 def large(tmp_path):
-    (path := tmp_path / "large").write_bytes(random.Random(0).randbytes(25 * MIB))
+    (path := tmp_path / "large").write_bytes(b"GGUF" + random.Random(0).randbytes(25 * MIB))
     return path
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it signals")
-@pytest.mark.parametrize("damaged", [False, True])
-def test_a_download_goes_on_after_ctrl_c(damaged, large, tmp_path):
-    conduct = Conduct(last_byte=15 * MIB, stall=threading.Event())
+@pytest.mark.parametrize("how", ["SIGINT", pytest.param("SIGKILL", marks=pytest.mark.extended)])
+def test_a_stopped_download_leaves_nothing_hidden(how, large, tmp_path):
+    conduct, halfway = Conduct(last_byte=24 * MIB), threading.Event()
+    conduct.on_download = lambda: (halfway.set(), conduct.over.wait(60))
     with mock_hub({"m.gguf": large}, tmp_path / "hub", conduct) as environment:
-        command = [*LLAMAHYBRID, "chat", "-hf", "a/b"]
-        with subprocess.Popen(
-            command, env=environment, preexec_fn=heed_ctrl_c, stderr=subprocess.DEVNULL
-        ) as chat:
-            while not (
-                kept := [path for path in tmp_path.rglob("*.partial") if path.stat().st_size]
-            ):
-                assert chat.poll() is None
-                time.sleep(0.05)
-            chat.send_signal(signal.SIGINT)
-        conduct.stall.set()
-        conduct.last_byte = None
-        if damaged:
-            kept[0].write_bytes(b"x" * MIB)
-            assert "damaged" in run_python(DOWNLOAD, "a/b", env=environment).stderr
-        path = run_python(DOWNLOAD, "a/b", env=environment).stdout.strip()
-    assert (tmp_path / path).read_bytes() == large.read_bytes()
-    assert chat.returncode == 130 and conduct.starts[1] > 0 and len(conduct.starts) == 2 + damaged
+        command = [*LLAMAHYBRID, "pull", "a/b"]
+        with subprocess.Popen(command, env=environment, preexec_fn=heed_ctrl_c) as pull:
+            assert halfway.wait(120)
+            pull.send_signal(signal.Signals[how])
+    rows = json.loads(run_command("list", "--json", env=environment).stdout)
+    sizes = [blob.stat().st_size for blob in tmp_path.rglob("blobs/*")]
+    assert [(row["path"], row["size_bytes"]) for row in rows] == [(None, n) for n in sizes if n]
+    assert how == "SIGKILL" or (pull.returncode, sizes) == (130, [])
 
 
 @pytest.mark.extended
@@ -89,15 +77,6 @@ def test_a_connection_that_keeps_dropping_gets_one_line(large, tmp_path):
         )
     (said,) = result.stderr.splitlines()
     assert "cannot download m.gguf" in said
-
-
-def test_a_quant_from_an_older_commit_is_found_offline(tiny, tmp_path):
-    files, conduct = {"m-Q8_0.gguf": tiny("gpt-oss"), "m-Q4_K_M.gguf": tiny("qwen3moe")}, Conduct()
-    with mock_hub(files, tmp_path / "hub", conduct) as environment:
-        older = run_python(DOWNLOAD, "a/b:Q8_0", env=environment).stdout
-        conduct.commit = "1" * 40
-        assert conduct.commit in run_python(DOWNLOAD, "a/b", env=environment).stdout
-    assert run_python(DOWNLOAD, "a/b:Q8_0", env=environment).stdout == older != ""
 
 
 def test_the_servers_hub_flags_are_obeyed(tiny, tmp_path):
