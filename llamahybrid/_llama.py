@@ -231,11 +231,20 @@ class Llama(Concurrent):
         local_dir: StrPath | None = None,
         local_dir_use_symlinks: bool | str = "auto",
         cache_dir: StrPath | None = None,
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        local_files_only: bool = False,
         **kwargs: Any,
     ) -> Self:
-        """Loads the model on the Hugging Face hub that the glob `filename` matches."""
+        """Loads the model on the Hugging Face hub that the glob `filename` matches.
+
+        With None, it is the quant that has been downloaded, or else Q4_K_M. `revision` is a branch,
+        a tag or a commit; without it, a kept model is not replaced by a newer upload.
+        """
         folders = {"local_dir": local_dir, "cache_dir": cache_dir}
-        path = hub.download(repo_id, filename or "*.gguf", additional_files or (), **folders)
+        access = {"revision": revision, "token": token, "offline": local_files_only}
+        path = hub.download(repo_id, filename, additional_files or (), **folders, **access)
         return cls(model_path=path, **kwargs)
 
     def close(self) -> None:

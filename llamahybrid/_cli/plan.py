@@ -18,6 +18,7 @@ from rich.console import Console
 
 from llamahybrid._cli import downloads, draft_flags, flags, setting_flags
 from llamahybrid._cli import quants as quant_table
+from llamahybrid._cli.file_names import one_line
 from llamahybrid._native import devices
 from llamahybrid._planning import costs, hardware, quants
 from llamahybrid._planning.machine import Machine
@@ -30,7 +31,6 @@ from llamahybrid._planning.plan import (
 )
 from llamahybrid._planning.planner import Planner
 from llamahybrid._settings.load import LoadSettings
-from llamahybrid._store import hub
 from llamahybrid._store.headers import Headers
 from llamahybrid._tools.bench import tuning
 from llamahybrid._tools.terminal import printable
@@ -104,9 +104,9 @@ def _report_from_headers(
         model = quants.recommended(rows).file
     report, text = _report(args, str(headers.path_of(model)), machine, (repository.name, model))
     if rows:
-        name = f"{repository.name}:{hub.quant_of(model)}"
+        name = f"{repository.name}:{quants.recommended(rows).name}"
         report |= {"quants": [dataclasses.asdict(row) for row in rows], "recommended": name}
-        text = f"{quant_table.table(rows)}\n\n{name}\n{text}"
+        text = f"{quant_table.table(rows)}\n\n{one_line(name)}\n{text}"
     return report, text
 
 
