@@ -17,6 +17,7 @@ from llamahybrid._settings.kinds import SWITCH, Kind, number
 DEFAULT_UPLOAD_MIB = 16
 ALL_LAYERS = 1024
 RAM_BYTES_KEY = "llamahybrid.moe_ram_bytes"  # see csrc/disk/experts_on_disk.hpp
+PINNED_BYTES_KEY = "llamahybrid.moe_pinned_bytes"  # see csrc/memory/pinning.hpp
 TOKENS, MIB = number(1, 1 << 24), number(0, 1 << 30, whole=False)
 REAL, YARN = number(0, 1e30, whole=False), number(-1, 1e30, whole=False)
 
@@ -78,6 +79,9 @@ class LoadSettings:
     moe_ram_mib: float | None = row(
         MIB, "RAM for experts; the rest are read from disk when they are needed; 0 rules that out",
         "--moe-ram-mib $MOE_RAM_MIB")
+    moe_pinned_mib: float | None = row(
+        MIB, "the most RAM to pin for experts, in whole layers; the other layers' stay mapped",
+        "--moe-pinned-mib $MOE_PINNED_MIB")
     n_ctx: int | None = row(
         number(0, 1 << 24), "tokens of context; 0 is the model's own", "-c --ctx-size $CTX_SIZE")
     n_batch: int | None = row(TOKENS, "the most tokens in a batch", "-b --batch-size $BATCH")
@@ -179,8 +183,19 @@ class LoadSettings:
 
     def stock_arguments(self) -> dict[str, Any]:
         """For llama-cpp-python's constructor."""
-        overrides = {RAM_BYTES_KEY: self.ram_bytes} if self.ram_bytes else {}
-        return self.but(kv_overrides=(self.kv_overrides or {}) | overrides or None).arguments()
+        return self.but(kv_overrides=(self.kv_overrides or {}) | self.budgets or None).arguments()
+
+    @property
+    def budgets(self) -> dict[str, int]:
+        """These reach the loader as overrides of the model's metadata."""
+        if self.ram_bytes:
+            return {RAM_BYTES_KEY: self.ram_bytes}
+        return {PINNED_BYTES_KEY: int(self.pinned_bytes)} if self.has("moe_pinned_mib") else {}
+
+    @property
+    def pinned_bytes(self) -> float:
+        """The most, where the file is not mapped."""
+        return math.inf if self.moe_pinned_mib is None else self.moe_pinned_mib * 2**20
 
     @property
     def ram_bytes(self) -> int:

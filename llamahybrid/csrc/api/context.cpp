@@ -1,9 +1,11 @@
 #include "cache/hybrid_cache.hpp"
 #include "cpu/cpu_backend.hpp"
+#include "disk/watched_files.hpp"
 #include "llama-context.h"
 #include "llamahybrid.h"
 #include "failure.hpp"
 #include "log.hpp"
+#include "memory/free_vram.hpp"
 
 #include <algorithm>
 
@@ -47,7 +49,7 @@ void lh_warn_if_vram_is_full(llama_context * ctx) {
     for (int i = 0; sched && i < ggml_backend_sched_get_n_backends(sched); ++i) {
         ggml_backend_dev_t device = ggml_backend_get_device(ggml_backend_sched_get_backend(sched, i));
         size_t free = 0, total = 0;
-        ggml_backend_dev_memory(device, &free, &total);
+        lh_device_memory(device, &free, &total);
         if (ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_GPU && free < total / NEARLY_NOTHING) {
             lh::warn(std::string(ggml_backend_dev_name(device)) + " has only " + std::to_string(free >> 20) +
                      " MiB free after the load, so its driver may be keeping a part in RAM, which is slow. "
@@ -124,7 +126,7 @@ bool lh_reads_from_disk(llama_context * ctx) {
 
 const char * lh_disk_failure(llama_context * ctx) {
     thread_local std::string text;
-    const std::string failure = ram_cache(ctx) ? ram_cache(ctx)->failure() : "";
+    const std::string failure = ram_cache(ctx) ? ram_cache(ctx)->failure() : lh::file_change(ctx->get_model());
     text = failure.empty() ? "" : failure + "; load the model again";
     return text.c_str();
 }

@@ -2,6 +2,7 @@
 
 #include "ggml-alloc.h"
 #include "llama-memory.h"
+#include "memory/free_vram.hpp"
 
 #include <algorithm>
 #include <stdexcept>
@@ -30,7 +31,7 @@ DeviceStore::DeviceStore(const Layout & layout, int gpu, int max_tokens, bool dr
 
     ggml_backend_dev_t device = ggml_backend_get_device(gpu_.backend);
     size_t free = 0, total = 0;
-    ggml_backend_dev_memory(device, &free, &total);
+    lh_device_memory(device, &free, &total);
     // Some drivers would spill to host memory instead of failing, and run slowly without a word.
     if (!dry_run && total > 0 && device_bytes_ > free) {
         throw std::runtime_error("the hybrid cache needs " + std::to_string(device_bytes_ >> 20) + " MiB on " + ggml_backend_dev_name(device) +

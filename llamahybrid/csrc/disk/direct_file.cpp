@@ -32,9 +32,9 @@ void DirectFile::fail(const std::string & cause) const {
 
 #ifdef _WIN32
 
-// Without FILE_FLAG_OVERLAPPED, Windows lets one thread at a time use a handle.
+// Without FILE_FLAG_OVERLAPPED, Windows lets one thread at a time use a handle. Without FILE_SHARE_WRITE, it lets no program change the file.
 DirectFile::DirectFile(std::string utf8_path) : path_(std::move(utf8_path)) {
-    handle_ = intptr_t(CreateFileW(std::filesystem::u8path(path_).c_str(), GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE,
+    handle_ = intptr_t(CreateFileW(std::filesystem::u8path(path_).c_str(), GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_DELETE,
                                    nullptr, OPEN_EXISTING, FILE_FLAG_NO_BUFFERING | FILE_FLAG_OVERLAPPED, nullptr));
     if (HANDLE(handle_) == INVALID_HANDLE_VALUE) {
         fail(std::system_category().message(int(GetLastError())));

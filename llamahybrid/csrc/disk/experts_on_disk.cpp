@@ -1,70 +1,111 @@
 #include "experts_on_disk.hpp"
 
+#include "ggml-impl.h"
 #include "llama-model-loader.h"
+#include "llama-model.h"
+#include "memory/lazy_tensors.hpp"
+#include "per_model.hpp"
 
-#include <cstring>
+#include <algorithm>
 #include <filesystem>
 #include <map>
 #include <mutex>
-#include <utility>
+#include <set>
 
 namespace lh {
 
 namespace {
 
-std::mutex known_mutex;
-std::map<const llama_model *, std::weak_ptr<const ExpertsOnDisk>> known;
+PerModel<ExpertsOnDisk> known;
 
-size_t ram_bytes(const llama_model_loader & loader) {
-    const auto found = loader.kv_overrides.find(RAM_BYTES_KEY);
-    return found == loader.kv_overrides.end() ? 0 : size_t(found->second.val_i64);
-}
-
-bool is_expert_matrix(const char * name) {
-    return std::strstr(name, "_exps.weight") && !std::strstr(name, "norm");
-}
+// No process has this address. It is not null, as ggml would then give the tensor memory.
+void * const UNMAPPED = reinterpret_cast<void *>(uintptr_t(1) << (8 * sizeof(void *) - 2));
 
 } // namespace
+
+struct ExpertsOnDisk::Mappings {
+    std::mutex mutex;
+    std::vector<ggml_tensor *> unmapped;
+    std::map<int, llama_file> files; // they stay open, as a path may come to name another file
+    std::map<int, llama_mmap> views;
+};
+
+ExpertsOnDisk::ExpertsOnDisk(const llama_model_loader & loader) : ram_bytes(budget_of(loader, RAM_BYTES_KEY, 0)), mappings_(std::make_unique<Mappings>()) {
+    for (const auto & [key, ctx] : loader.ctx_map) {
+        for (ggml_tensor * tensor = ggml_get_first_tensor(ctx.get()); key.lazy && tensor; tensor = ggml_get_next_tensor(ctx.get(), tensor)) {
+            if (is_expert_matrix(tensor)) {
+                const auto & weight = loader.require_weight(tensor->name);
+                matrices[tensor] = { weight.idx, weight.offs };
+            }
+        }
+    }
+    for (const std::string & path : loader.paths) {
+        paths.push_back(std::filesystem::absolute(std::filesystem::u8path(path)).u8string());
+    }
+}
+
+ExpertsOnDisk::~ExpertsOnDisk() = default;
+
+void ExpertsOnDisk::unmap(const llama_model & model, llama_model_loader & loader) {
+    if (loader.use_mmap) {
+        return;
+    }
+    std::set<int> needed;
+    for (const auto & [name, tensor] : model.tensors_by_name) {
+        if (loader.lazy.has(tensor) && !matrices.count(tensor)) {
+            needed.insert(loader.require_weight(tensor->name).idx);
+        }
+    }
+    for (const auto & [name, tensor] : model.tensors_by_name) {
+        if (const auto found = matrices.find(tensor); found != matrices.end() && !needed.count(found->second.file)) {
+            const int file = found->second.file;
+            mappings_->files.try_emplace(file, paths[file].c_str(), "rb");
+            mappings_->unmapped.push_back(tensor);
+            tensor->data = UNMAPPED;
+            loader.mappings[file].reset();
+        }
+    }
+}
+
+void ExpertsOnDisk::map() {
+    std::lock_guard lock(mappings_->mutex);
+    for (ggml_tensor * tensor : mappings_->unmapped) {
+        const Place & place = matrices.at(tensor);
+        const llama_mmap & view = mappings_->views.try_emplace(place.file, &mappings_->files.at(place.file), /* prefetch */ size_t(0)).first->second;
+        tensor->data = static_cast<char *>(view.addr()) + place.offset;
+    }
+    mappings_->unmapped.clear();
+}
+
+void ExpertsOnDisk::map_for(ggml_cgraph * graph) {
+    const auto is_matrix = [&](const ggml_tensor * tensor) { return matrices.count(tensor) > 0; };
+    // The last layer is empty in a batch that wants no logits.
+    const auto reads_one = [&](const ggml_tensor * node) { return !ggml_is_empty(node) && std::any_of(node->src, node->src + GGML_MAX_SRC, is_matrix); };
+    if (std::none_of(graph->nodes, graph->nodes + graph->n_nodes, reads_one)) {
+        return;
+    }
+    map();
+    for (int i = 0; i < graph->n_nodes; ++i) { // a view took its address when it was made
+        if (ggml_tensor * node = graph->nodes[i]; is_matrix(node->view_src)) {
+            node->data = static_cast<char *>(node->view_src->data) + node->view_offs;
+        }
+    }
+}
 
 bool leave_on_disk(llama_model_loader & loader, const llama_hparams & hparams, const LLM_TN_IMPL & name, const ggml_tensor * tensor, ggml_backend_buffer_type_t buft) {
     ggml_backend_dev_t device = ggml_backend_buft_get_device(buft);
     const bool for_the_cpu = ggml_backend_buft_is_host(buft) || (device && ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU);
     const bool in_mtp_block = name.bid >= int(hparams.n_layer()); // which runs in a context of its own
-    if (!ram_bytes(loader) || !for_the_cpu || in_mtp_block || !is_expert_matrix(tensor->name)) {
-        return false;
-    }
-    const llama_lazy_mode chosen = std::exchange(loader.lazy.mode, LLAMA_LAZY_MODE_ON);
-    const bool lazy = loader.lazy.add(tensor->name, tensor, loader.no_alloc ? nullptr : &loader.require_weight(tensor->name));
-    loader.lazy.mode = chosen;
-    return lazy;
+    return budget_of(loader, RAM_BYTES_KEY, 0) && for_the_cpu && !in_mtp_block && is_expert_matrix(tensor) && make_lazy(loader, tensor);
 }
 
-std::shared_ptr<const ExpertsOnDisk> note_experts_on_disk(const llama_model & model, const llama_model_loader & loader) {
-    const auto experts = std::make_shared<ExpertsOnDisk>();
-    experts->ram_bytes = ram_bytes(loader);
-    for (const auto & [key, ctx] : loader.ctx_map) {
-        for (ggml_tensor * tensor = ggml_get_first_tensor(ctx.get()); key.lazy && tensor; tensor = ggml_get_next_tensor(ctx.get(), tensor)) {
-            if (is_expert_matrix(tensor->name)) {
-                const auto & weight = loader.require_weight(tensor->name);
-                experts->matrices[tensor] = { weight.idx, weight.offs };
-            }
-        }
-    }
-    if (experts->matrices.empty()) {
-        return nullptr;
-    }
-    for (const std::string & path : loader.paths) {
-        experts->paths.push_back(std::filesystem::absolute(std::filesystem::u8path(path)).u8string());
-    }
-    std::lock_guard lock(known_mutex);
-    known[&model] = experts;
-    return experts;
+std::shared_ptr<ExpertsOnDisk> note_experts_on_disk(const llama_model & model, const llama_model_loader & loader) {
+    const auto experts = std::make_shared<ExpertsOnDisk>(loader);
+    return experts->ram_bytes && !experts->matrices.empty() ? known.add(model, experts) : nullptr;
 }
 
-std::shared_ptr<const ExpertsOnDisk> experts_on_disk(const llama_model & model) {
-    std::lock_guard lock(known_mutex);
-    const auto found = known.find(&model);
-    return found == known.end() ? nullptr : found->second.lock();
+std::shared_ptr<ExpertsOnDisk> experts_on_disk(const llama_model & model) {
+    return known.find(model);
 }
 
 } // namespace lh

@@ -3,6 +3,7 @@
 #include "llama-cparams.h"
 #include "llama-model.h"
 #include "log.hpp"
+#include "watched_files.hpp"
 
 #include <algorithm>
 #include <map>
@@ -29,7 +30,7 @@ std::unique_ptr<RamCache> RamCache::of(const llama_model & model, const llama_cp
     return on_disk && cparams.ctx_type == LLAMA_CONTEXT_TYPE_DEFAULT ? std::make_unique<RamCache>(model, *on_disk, policy) : nullptr;
 }
 
-RamCache::RamCache(const llama_model & model, const ExpertsOnDisk & on_disk, const Policy & policy) : policy_(policy), layers_(model.hparams.n_layer()) {
+RamCache::RamCache(const llama_model & model, ExpertsOnDisk & on_disk, const Policy & policy) : model_(model), policy_(policy), layers_(model.hparams.n_layer()) {
     for (size_t index = 0; index < layers_.size(); ++index) {
         const llama_layer & from = model.layers[index];
         Layer layer;
@@ -46,6 +47,8 @@ RamCache::RamCache(const llama_model & model, const ExpertsOnDisk & on_disk, con
         if (whole && layer.matrices.size() <= MAX_MATRICES) {
             layer.slot_of.assign(model.hparams.n_expert, NO_SLOT);
             layers_[index] = std::move(layer);
+        } else if (!layer.matrices.empty()) {
+            on_disk.map(); // the hybrid cache may upload them, which no graph shows
         }
     }
     share_out(on_disk.ram_bytes, std::max(1, int(model.devices.size())));
@@ -64,7 +67,13 @@ RamCache::RamCache(const llama_model & model, const ExpertsOnDisk & on_disk, con
     for (const std::string & path : on_disk.paths) {
         files_.emplace_back(path);
     }
+    require_same_files(model);
     reader_ = std::make_unique<DiskReader>();
+}
+
+std::string RamCache::failure() const {
+    const std::string of_a_read = reader_ ? reader_->failure() : "";
+    return of_a_read.empty() ? file_change(model_) : of_a_read;
 }
 
 // Half of a pool's slots are for the op to hold, and half for the uploads. Beyond the least for that,

@@ -16,7 +16,7 @@ class RamCache {
 public:
     // Null unless the model has experts on disk, and this context runs them. `policy` must outlive it.
     static std::unique_ptr<RamCache> of(const llama_model & model, const llama_cparams & cparams, const Policy & policy);
-    RamCache(const llama_model & model, const ExpertsOnDisk & on_disk, const Policy & policy);
+    RamCache(const llama_model & model, ExpertsOnDisk & on_disk, const Policy & policy);
 
     // The layer that has this matrix; -1 if it is not here.
     int layer_of(const ggml_tensor * matrix) const;
@@ -36,8 +36,8 @@ public:
     void expect(ExpertId id);
     void warm();
 
-    // Of a read since the load, or empty. After one, no result is to be trusted.
-    std::string failure() const { return reader_ ? reader_->failure() : ""; }
+    // Of a read or a file since the load, or empty. After one, no result is to be trusted.
+    std::string failure() const;
 
     size_t size() const { return size_; }
     size_t size_on_disk() const { return size_on_disk_; }
@@ -73,6 +73,7 @@ private:
     int least_needed(const std::vector<Slot> & slots) const;
     void start_reading(ExpertId id, bool urgent);
 
+    const llama_model & model_;
     const Policy & policy_;
     std::vector<Layer> layers_;
     std::deque<std::vector<Slot>> pools_;

@@ -1,0 +1,23 @@
+// llama.cpp's lazy tensors stay in the file whatever the load mode: they are mapped, and the load reads none of them.
+#pragma once
+
+#include "ggml.h"
+
+struct llama_hparams;
+struct llama_model_loader;
+
+namespace lh {
+
+// A budget travels as an override of the model's metadata, as llama_model_params may not change its layout.
+size_t budget_of(const llama_model_loader & loader, const char * key, size_t if_absent);
+
+bool is_expert_matrix(const ggml_tensor * tensor);
+
+// False where files cannot be mapped.
+bool make_lazy(llama_model_loader & loader, const ggml_tensor * tensor);
+
+// A token reads a few rows of an n-gram table, and the RAM is better spent on experts. Left to itself, llama.cpp
+// reads the whole table for an integrated GPU. ModelFacts.table follows this rule.
+void keep_tables_lazy(llama_model_loader & loader, const llama_hparams & hparams);
+
+} // namespace lh
