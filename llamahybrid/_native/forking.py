@@ -7,11 +7,14 @@ import ctypes
 import functools
 import os
 import sys
+import weakref
 from typing import Any
 
 from llamahybrid._native.library import LIBRARY_FOLDER
 
 OMP_PAUSE_SOFT = 1
+
+_left_to_parent: weakref.WeakSet[contextlib.ExitStack] = weakref.WeakSet()
 
 
 @functools.cache
@@ -26,7 +29,20 @@ def _end_openmp_threads() -> Any:
     return None
 
 
-def obstacle(*, on_gpu: bool, has_readers: bool) -> str:
-    """Why a model that has just been loaded would not work after a fork; empty if it would."""
-    has_openmp = _end_openmp_threads()
-    return "its GPU" if on_gpu else "" if has_openmp and not has_readers else "its threads"
+def _abandon_parents_models() -> None:
+    """Freeing them would wait for threads, or call a driver, that the child does not have."""
+    for resources in _left_to_parent:
+        # A reference that is never dropped keeps their finalisers from running, also at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(resources.pop_all()))
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_abandon_parents_models)
+
+
+def prepare(resources: contextlib.ExitStack, *, on_gpu: bool, has_readers: bool) -> str:
+    """For a model that has just been loaded. Returns what it would lack after a fork; empty if nothing."""
+    if _end_openmp_threads() and not (on_gpu or has_readers):
+        return ""
+    _left_to_parent.add(resources)
+    return "its GPU" if on_gpu else "its threads"

@@ -11,11 +11,14 @@ import urllib.error
 import numpy as np
 import pytest
 from support import fixtures
+from support.mappings import mapped_kib
 from support.probe import EXACT, Probe, random_tokens, relative_error
-from support.processes import LLAMAHYBRID, complete, http_server, metrics, run_command
+from support.processes import LLAMAHYBRID, complete, http_server, metrics, run_command, run_python
 
+from devtools import synthetic
 from llamahybrid import Profile
 from llamahybrid._formats.gguf_facts import read_facts
+from llamahybrid._native import llama
 
 SLOT_MIB = 3 * 12 / 1024  # of the F32 shapes: each matrix has a sector to spare
 BATCHES = [random_tokens(size, size) for size in (40, 1, 1, 2, 1, 5, 31, 1, 100, 1, 3, 1, 1)]
@@ -68,18 +71,44 @@ def test_with_a_gpu(machine, settings, n_slots, tiny, emulate, tmp_path):
     assert (stats.hits > 0) == (settings["moe_cache_mib"] > 0)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"moe_cache_mib": 9, "use_mmap": True},
+        pytest.param({"n_cpu_moe": 3, "op_offload": False}, marks=pytest.mark.extended),
+    ],
+)
+def test_with_a_gpu_the_bits_are_the_same_if_the_same_device_has_each_expert(
+    settings, tiny, emulate
+):
+    """The devices round differently. Pinned or offloaded, more of a prompt would go to the GPU."""
+    emulate()
+    expected, _ = logits(tiny("mixed-types"), **settings)
+    found, stats = logits(tiny("mixed-types"), moe_ram_mib=2, **settings)
+    assert found.tobytes() == expected.tobytes() and stats.disk_reads > 64
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.parametrize("on_gpu", [False, True])
-def test_no_page_of_the_mapping_is_touched(on_gpu, tiny, emulate):
+def test_the_file_is_not_mapped(on_gpu, tiny, emulate, tmp_path):
+    """On Windows, a mapping would make the direct reads wait for each other."""
     if on_gpu:
         emulate()
-    path = tiny("mixed-types")
-    with Probe(path, moe_ram_mib=2, moe_cache_mib=6 * on_gpu) as llm:
+    path = shutil.copy(tiny("mixed-types"), tmp_path / "m.gguf")
+    with Probe(path, moe_ram_mib=2, moe_cache_mib=6 * on_gpu, n_ubatch=64) as llm:
         for batch in BATCHES:
             llm.decode(batch, prompt=len(batch) > 31)
-        with open("/proc/self/smaps") as maps:  # noqa: PTH123
-            mappings = maps.read().split(str(path))[1:]
-    assert {each.partition("Rss:")[2].split()[0] for each in mappings} == {"0"}
+        assert mapped_kib(path) is None
+
+
+def test_llama_cpp_can_still_save_the_model(tiny, tmp_path):
+    with Probe(tiny("qwen3moe"), moe_ram_mib=0.2) as llm:
+        llama.llama_model_save_to_file(llm.model, bytes(tmp_path / "saved.gguf"))
+    saved, own = (
+        read_facts(path).tensors["blk.3.ffn_up_exps.weight"].fingerprint()
+        for path in (tmp_path / "saved.gguf", tiny("qwen3moe"))
+    )
+    assert saved == own
 
 
 def test_a_split_model(tiny, tmp_path):
@@ -146,7 +175,7 @@ def shrink(path):
     os.truncate(path, read_facts(path).tensors["blk.2.ffn_up_exps.weight"].offset + 100)
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="a mapped file cannot shrink there")
+@pytest.mark.skipif(sys.platform == "win32", reason="no program can write the file there")
 @pytest.mark.parametrize("on_gpu", [False, True])
 @pytest.mark.parametrize("prompt", ["a", "b" * 100], ids=["short", "long"])
 def test_a_file_that_shrinks_ends_the_reply(prompt, on_gpu, load, tiny, emulate, tmp_path):
@@ -168,13 +197,98 @@ def test_a_file_that_shrinks_ends_the_reply(prompt, on_gpu, load, tiny, emulate,
     assert profile.read_bytes() == healthy
 
 
+@pytest.fixture
+def two_models(tiny, tmp_path):
+    """The paths of a model, and of another of the same size."""
+    synthetic.write_model(other := tmp_path / "other.gguf", fixtures.SHAPES["qwen3moe"], seed=1)
+    assert other.stat().st_size == tiny("qwen3moe").stat().st_size
+    return shutil.copy2(tiny("qwen3moe"), tmp_path / "m.gguf"), other
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no program can write the file there")
+@pytest.mark.parametrize(
+    "settings",
+    [{"moe_ram_mib": 0.2}, {}, {"moe_cache_mib": 0.7, "moe_pinned_mib": 0.5}],
+    ids=["on disk", "mapped", "partly pinned"],
+)
+def test_a_file_copied_over_the_model_ends_every_reply(settings, two_models, load, tiny, emulate):
+    if "moe_cache_mib" in settings:
+        emulate()
+    path, other = two_models
+    llm = load(path, **settings)
+    llm("Hi", max_tokens=2)
+    for source in (other, tiny("qwen3moe")):  # the first may have been read in between
+        shutil.copy2(source, path)
+        with pytest.raises(OSError, match=r"m\.gguf: it has been changed; load the model again"):
+            llm("Hello")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="no program can write the file there")
+def test_a_change_during_a_batch_fails_that_batch(two_models):
+    class Overwriting(Probe):
+        def _see(self, *_):
+            while to_copy:
+                shutil.copyfile(to_copy.pop(), two_models[0])
+            return False
+
+    to_copy = []
+    with Overwriting(two_models[0], watch="any", moe_ram_mib=0.2) as llm:
+        to_copy.append(two_models[1])
+        with pytest.raises(OSError, match="it has been changed"):
+            llm.eval([5, 6, 7])
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="an open file keeps its name there")
+def test_a_file_that_takes_the_models_name_is_never_read(two_models, load):
+    path, other = two_models
+    llm = load(path, moe_ram_mib=0.2)
+    other.replace(path)
+    found, expected = (each("Hello", temperature=0) for each in (llm, load("qwen3moe")))
+    assert found["choices"] == expected["choices"]
+    assert not llama.llama_init_from_model(llm.model, llm.context_params)
+
+
+EXITING_CHILD = """
+import json, os, signal, sys, llamahybrid
+llm = llamahybrid.Llama(sys.argv[1], verbose=False, n_ctx=256, **json.loads(sys.argv[2]))
+before = llm("ab", max_tokens=4, temperature=0)["choices"]
+for closes in (False, True):
+    if not os.fork():
+        signal.alarm(30)
+        if closes:
+            llm.close()
+        sys.exit(0)
+    print("status", os.wait()[1], flush=True)
+print("saved", os.path.exists(llm.plan.settings["moe_cache_profile"]))
+llm.reset()
+print("same", llm("ab", max_tokens=4, temperature=0)["choices"] == before)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it forks")
+@pytest.mark.parametrize("cache_mib", [0, pytest.param(0.7, marks=pytest.mark.extended)])
+def test_a_forked_child_exits_and_leaves_the_profile_to_its_parent(
+    cache_mib, tiny, emulate, tmp_path
+):
+    if cache_mib:
+        emulate()
+    profile = tmp_path / "p.moeprof"
+    settings = {"moe_ram_mib": 0.2, "moe_cache_mib": cache_mib, "moe_cache_profile": str(profile)}
+    result = run_python(EXITING_CHILD, tiny("qwen3moe"), json.dumps(settings))
+    assert result.stdout.splitlines() == ["status 0", "status 0", "saved False", "same True"]
+    assert result.returncode == 0 and profile.exists()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_read_error_names_the_file_and_its_cause(load, tiny, tmp_path):
+    import fcntl
+
     llm = load(path := shutil.copy(tiny("qwen3moe"), tmp_path / "m.gguf"), moe_ram_mib=0.2)
     folder = os.open(tmp_path, os.O_RDONLY)
-    for number in os.listdir("/proc/self/fd"):  # noqa: PTH208
-        if os.path.realpath(f"/proc/self/fd/{number}") == str(path):
-            os.dup2(folder, int(number))  # every read fails from now on, as with a lost drive
+    for number in map(int, os.listdir("/proc/self/fd")):  # noqa: PTH208
+        is_model = os.path.realpath(f"/proc/self/fd/{number}") == str(path)
+        if is_model and fcntl.fcntl(number, fcntl.F_GETFL) & os.O_DIRECT:
+            os.dup2(folder, number)  # every read fails from now on, as with a lost drive
     os.close(folder)
     with pytest.raises(OSError, match=r"m\.gguf: Is a directory"):
         llm("Hello")
