@@ -27,6 +27,10 @@ class Gpu:
     total_bytes: int
     integrated: bool
 
+    @property
+    def is_local(self) -> bool:
+        return not self.name.startswith("RPC")
+
 
 def emulation() -> str:
     """The emulated machine that the environment asks for, or ""."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from llamahybrid._formats.gguf_facts import ModelFacts
 from llamahybrid._formats.tensor_data import Type
 from llamahybrid._planning.dry_run import LoadRequest
+from llamahybrid._planning.hardware import usable_cores
 from llamahybrid._planning.machine import Machine
 from llamahybrid._settings.draft_config import AUTO
 from llamahybrid._settings.load import LoadSettings
@@ -52,9 +53,14 @@ def filled_in(request: LoadRequest, machine: Machine) -> LoadSettings:
         n_ubatch=USUAL_BATCH,
         n_threads=machine.n_threads,
         n_threads_batch=machine.n_threads,
-        use_mmap=False if given.ram_bytes else None,
+        use_mmap=False if given.ram_bytes or (on_gpu and given.moe_pinned_mib) else None,
         flash_attn=quantised if quantised or not on_gpu else None,  # the dry run asks the devices
     )
+
+
+def for_hand_placement(given: LoadSettings) -> LoadSettings:
+    """Nothing is planned then, but the cores and a budget for experts mean what they always do."""
+    return given.with_defaults(n_threads=usable_cores(), use_mmap=False if given.budgets else None)
 
 
 def smaller_settings(request: LoadRequest, settings: LoadSettings) -> Iterator[LoadSettings]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ from llamahybrid._native import as_pointer, devices, lib, llama, text, with_nati
 from llamahybrid._native.model import Model
 from llamahybrid._settings.draft_config import DraftConfig
 from llamahybrid._settings.load import LoadSettings
+
+PAGE = 4096
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,9 @@ class MemoryUse:
     why_cache_is_idle: str = ""
     cache_slots: int = 0
     reads_from_disk: bool = False
+    table_bytes: int = (
+        0  # among the host's weights: the pages of an n-gram table that a batch reads
+    )
 
     @property
     def vram(self) -> int:
@@ -107,14 +113,17 @@ class _DryRun(Stock):  # type: ignore[misc]
             Memory(own.weights, own.context, own.compute, extra)
             for own, extra in zip(self._by_device(context), extras, strict=True)
         )
+        table = self._request.facts.table
+        read = min(table.size, params.n_ubatch * table.rows_per_token * PAGE)
         pointer = as_pointer("struct llama_context", context.ctx)
         self.needs = MemoryUse(
             gpus,
-            host,
+            dataclasses.replace(host, weights=max(0, host.weights - table.size) + read),
             lib.lh_uses_flash_attention(pointer),
             text(lib.lh_why_cache_is_idle(pointer)),
             lib.lh_get_cache_totals(pointer).slots,
             lib.lh_reads_from_disk(pointer),
+            read,
         )
         raise _MeasuredError
 

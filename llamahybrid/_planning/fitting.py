@@ -16,6 +16,8 @@ from llamahybrid._planning.machine import Machine
 from llamahybrid._settings.load import LoadSettings
 
 CONTEXT_STEP, LONGEST_CONTEXT_TRIED = 256, 1 << 20
+COMMIT_MARGIN = 768 * MIB  # for the driver's own memory, checkpoints and other programs
+LARGER_PAGE_FILE = "a larger page file would raise that limit"
 
 
 def margin(gpu: devices.Gpu) -> int:
@@ -29,6 +31,7 @@ class Fitting:
         self._known: list[tuple[LoadSettings, MemoryUse]] = []
 
     def needs(self, settings: LoadSettings) -> MemoryUse:
+        settings = settings.but(use_mmap=None, moe_pinned_mib=None)  # which change no size
         for known, found in self._known:
             if known == settings:
                 return found
@@ -40,8 +43,30 @@ class Fitting:
         pairs = zip(self.machine.gpus, self.needs(settings).gpus, strict=True)
         return [gpu.free_bytes - margin(gpu) - used.total for gpu, used in pairs if used.total]
 
+    def _private_ram(self, settings: LoadSettings) -> float:
+        """What the host needs beside mapped files."""
+        needs = self.needs(settings)
+        host, ram_cache = needs.host, settings.ram_bytes * needs.reads_from_disk
+        if settings.use_mmap is not False and not settings.lora_path:
+            return host.total - host.weights + min(ram_cache, host.weights)
+        experts = sum(self.request.facts.expert_bytes[: settings.n_cpu_moe or 0])
+        unpinned = 0 if ram_cache or not needs.vram else max(0, experts - settings.pinned_bytes)
+        return host.total - needs.table_bytes - unpinned
+
+    def _committed(self, settings: LoadSettings) -> float:
+        """Windows commits RAM or page file for VRAM too, in case it must move it out."""
+        pairs = zip(self.machine.gpus, self.needs(settings).gpus, strict=True)
+        return self._private_ram(settings) + sum(used.total for gpu, used in pairs if gpu.is_local)
+
+    def spare_commit(self, settings: LoadSettings) -> float:
+        """After its margin."""
+        return self.machine.ram.committable - COMMIT_MARGIN - self._committed(settings)
+
+    def least_spare(self, settings: LoadSettings) -> int:
+        return int(min(min(self.spare(settings), default=0), self.spare_commit(settings)))
+
     def fits_with_margin(self, settings: LoadSettings) -> bool:
-        return min(self.spare(settings), default=0) >= 0 and not self.shortage(settings)
+        return self.least_spare(settings) >= 0 and not self.shortage(settings)
 
     def shortage(self, settings: LoadSettings) -> str | None:
         """Why a load would fail."""
@@ -52,9 +77,12 @@ class Fitting:
                     f"it needs {used.total / MIB:,.0f} MiB on {gpu.name}, "
                     f"which has {gpu.free_bytes / MIB:,.0f} MiB free"
                 )
-        mapped = settings.use_mmap is not False and not settings.lora_path
-        in_ram = needs.host.total - needs.host.weights * bool(mapped)
-        if in_ram > (ram := self.machine.ram.with_swap):
+        if (committed := self._committed(settings)) > (left := self.machine.ram.committable):
+            return (
+                f"it needs {committed / MIB:,.0f} MiB of RAM and VRAM, and Windows's commit limit "
+                f"leaves {left / MIB:,.0f} MiB ({LARGER_PAGE_FILE})"
+            )
+        if (in_ram := self._private_ram(settings)) > (ram := self.machine.ram.with_swap):
             return f"it needs {in_ram / MIB:,.0f} MiB of RAM, and there are {ram / MIB:,.0f} MiB"
         return None
 
@@ -96,6 +124,7 @@ class Fitting:
                 ),
             )
         yield "moe_ram_mib", range(int(settings.moe_ram_mib or 0), 0, -64)
+        yield "moe_pinned_mib", range(int(settings.moe_pinned_mib or 0), 0, -64)
         yield "n_cpu_moe", range(settings.n_cpu_moe or 0, facts.n_layer + 1)
         longest = min(settings.n_ctx or facts.number("context_length"), LONGEST_CONTEXT_TRIED)
         yield "n_ctx", range(longest - longest % CONTEXT_STEP, 0, -CONTEXT_STEP)

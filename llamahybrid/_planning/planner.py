@@ -5,12 +5,12 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import functools
-import sys
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llamahybrid._planning import costs, defaults, disk_tier
+from llamahybrid._planning import costs, defaults, disk_tier, pinning
 from llamahybrid._planning.costs import (
     ALL_GPU,
     CACHES,
@@ -23,7 +23,7 @@ from llamahybrid._planning.costs import (
     UPLOAD_CACHE,
     Layout,
 )
-from llamahybrid._planning.dry_run import LoadRequest, MemoryUse
+from llamahybrid._planning.dry_run import LoadRequest, Memory, MemoryUse
 from llamahybrid._planning.fitting import Fitting
 from llamahybrid._planning.machine import Machine
 from llamahybrid._settings.load import DEFAULT_UPLOAD_MIB, LoadSettings
@@ -31,7 +31,6 @@ from llamahybrid._store import measurements
 
 LEAST_CACHED_TOKENS = 4  # a cache must hold this many times the experts of one layer's token
 LARGE_BATCH_SHARE = 0.04  # of the cache, that a larger batch may take
-PINNED_SHARE = 0.75  # of the available RAM
 TUNED_WITH = (
     "n_ctx",
     "n_gpu_layers",
@@ -49,6 +48,7 @@ class Choice:
     needs: MemoryUse
     reason: str
     is_from_options: bool = False
+    is_short_of_commit: bool = False  # so it leaves VRAM or RAM unused
 
 
 class Planner:
@@ -72,7 +72,7 @@ class Planner:
         ]
 
     def choose(self) -> Choice:
-        return self.with_disk_tier(self._choose_placement())
+        return self.with_host_memory(self._choose_placement())
 
     def _choose_placement(self) -> Choice:
         asked, facts = self.given, self.facts
@@ -90,8 +90,6 @@ class Planner:
             )
         if asked.cache_bytes:
             settings = self._usual.with_defaults(n_cpu_moe=facts.n_layer)
-            if settings.hybrid and self.can_pin(settings.n_cpu_moe or 0):
-                settings = settings.but(use_mmap=False)
             return self._with_large_batch(self._shrunk_to_fit(settings, "as given"))
         named_split = asked.n_cpu_moe is not None
         if named_split and not (asked.wants_cache or asked.tunes_hybrid):
@@ -117,25 +115,75 @@ class Planner:
             choice = self.fitted(self.options()[0], f"no cache can serve this model, as {obstacle}")
         return dataclasses.replace(self._with_large_batch(choice), is_from_options=True)
 
-    def with_disk_tier(self, choice: Choice) -> Choice:
-        """If the experts that the GPU leaves do not fit the RAM."""
-        experts = choice.layout.host_expert_bytes(self.facts)
+    def with_host_memory(self, choice: Choice) -> Choice:
+        """Settles where the experts that the GPU leaves are: on disk, pinned or mapped."""
+        layout, ram = choice.layout, self.machine.ram
+        experts = layout.host_expert_bytes(self.facts)
         others = disk_tier.beside_experts(choice.needs.host, experts)
-        size = disk_tier.ram_bytes(self.request, self.machine.ram, others, experts)
-        if not size or self.given.ram_bytes or choice.layout.kind in (UPLOAD_CACHE, CPU_SHARE):
-            return choice
+        spare_commit = self._fitting.spare_commit(choice.settings)
+        size = disk_tier.ram_bytes(self.request, ram, others, experts, spare_commit)
+        is_sized = layout.kind == ALL_GPU or self.given.cache_bytes or self.given.has("n_cpu_moe")
+        unused_vram = 0 if is_sized else sum(self._fitting.spare(choice.settings))
+        wanted = disk_tier.ram_bytes(self.request, ram, others, experts)
+        short = size < wanted or spare_commit < unused_vram
+        if size and not self.given.ram_bytes and layout.kind not in (UPLOAD_CACHE, CPU_SHARE):
+            settled = self._with_disk_tier(choice, size)
+        else:
+            settled = self._with_pinning(choice, others, spare_commit)
+        return dataclasses.replace(
+            settled, is_from_options=choice.is_from_options, is_short_of_commit=short
+        )
+
+    def _with_disk_tier(self, choice: Choice, size: int) -> Choice:
         # Mapped, the other weights would compete with the experts for the RAM.
         settings = choice.settings.but(moe_ram_mib=size // MIB, use_mmap=bool(self.given.use_mmap))
         tiered = self._choice(settings, choice.reason)
-        if not tiered.needs.reads_from_disk:
+        return tiered if tiered.needs.reads_from_disk else choice
+
+    def _with_pinning(self, choice: Choice, others: Memory, spare_commit: float) -> Choice:
+        kind, sizes = choice.layout.kind, self.facts.expert_bytes[: choice.layout.n_host_layers]
+        uploads = kind == HYBRID or (kind == UPLOAD_CACHE and not self.given.cache_bytes)
+        if not (uploads and self._plans_pinning):
             return choice
-        return dataclasses.replace(tiered, is_from_options=choice.is_from_options)
+        most, cause = pinning.limit(self.machine.ram, others, sum(sizes), spare_commit)
+        settings, pinned = choice.settings, pinning.layers_within(sizes, most)
+        if sum(pinned) == sum(sizes):
+            return self._choice(settings.but(use_mmap=False), choice.reason)
+        if any(pinned):
+            settings = settings.but(use_mmap=False, moe_pinned_mib=math.ceil(sum(pinned) / MIB))
+        count = f"{sum(map(bool, pinned))} of {sum(map(bool, sizes))} layers"
+        outcome = f"so the experts of {count} are pinned, and the others slow prompts"
+        return self._choice(settings, f"{choice.reason}; {cause}, {outcome}")
+
+    @property
+    def _plans_pinning(self) -> bool:
+        given = self.given
+        settled = given.has("use_mmap") or given.has("moe_pinned_mib") or given.ram_bytes
+        return not (settled or given.rpc_servers)
+
+    @functools.cached_property
+    def _host_with_full_gpu(self) -> tuple[Memory, float]:
+        """What it holds beside the experts, and its spare commit."""
+        host, spare_commit = self._fitting.needs(self._base).host, self._fitting.spare_commit
+        others = disk_tier.beside_experts(host, sum(self.facts.expert_bytes))
+        return others, spare_commit(self._base) - max(0, self.room)
 
     def _ram_for(self, n_host_layers: int) -> int:
-        sizes = self.facts.expert_bytes
-        others = disk_tier.beside_experts(self._fitting.needs(self._base).host, sum(sizes))
-        experts = sum(sizes[:n_host_layers])
-        return disk_tier.ram_bytes(self.request, self.machine.ram, others, experts)
+        others, spare_commit = self._host_with_full_gpu
+        experts = sum(self.facts.expert_bytes[:n_host_layers])
+        return disk_tier.ram_bytes(self.request, self.machine.ram, others, experts, spare_commit)
+
+    def _pinned_share(self, n_host_layers: int) -> float:
+        sizes = self.facts.expert_bytes[:n_host_layers]
+        if not self._plans_pinning:
+            return 0 if self.given.ram_bytes else pinning.share_with(self._usual, sizes)
+        others, spare_commit = self._host_with_full_gpu
+        most, _ = pinning.limit(self.machine.ram, others, sum(sizes), spare_commit)
+        return pinning.share_within(sizes, most)
+
+    def can_pin(self, n_host_layers: int) -> bool:
+        """All their experts."""
+        return self._pinned_share(n_host_layers) == 1
 
     def _without_experts(self) -> Choice:
         return self._shrunk_to_fit(
@@ -171,7 +219,7 @@ class Planner:
             return choice
         for size in (size for size in defaults.LARGE_BATCHES if size <= (settings.n_ctx or 0)):
             larger = settings.but(n_batch=size, n_ubatch=size)
-            if (short_mib := -(min(self._fitting.spare(larger), default=0) // MIB)) > 0:
+            if (short_mib := -(self._fitting.least_spare(larger) // MIB)) > 0:
                 cache_mib = 0 if given.cache_bytes else settings.cache_bytes // MIB
                 if short_mib > cache_mib * LARGE_BATCH_SHARE:
                     continue
@@ -183,7 +231,9 @@ class Planner:
     @property
     def room(self) -> int:
         """For experts."""
-        return sum(self._fitting.spare(self._base))
+        return int(
+            min(sum(self._fitting.spare(self._base)), self._fitting.spare_commit(self._base))
+        )
 
     def options(self) -> list[Layout]:
         """The best layout of each kind that the settings allow, fastest first."""
@@ -238,27 +288,19 @@ class Planner:
         for count in counts:
             in_ram = sum(sizes[:count])
             mib = int(min(room - sum(sizes[count:]), in_ram + least + MIB) // MIB)
-            pinned = kind in (UPLOAD_CACHE, HYBRID) and self.can_pin(count)
             ram_bytes = self._ram_for(count)
+            pins = kind in (UPLOAD_CACHE, HYBRID) and not ram_bytes
             if in_ram and mib * MIB >= least and (kind == HYBRID or not ram_bytes):
-                yield Layout(
-                    kind, count, mib * MIB, pinned=pinned and not ram_bytes, ram_bytes=ram_bytes
-                )
-
-    def can_pin(self, n_host_layers: int) -> bool:
-        if self.given.use_mmap is not None or self.given.ram_bytes:
-            return not (self.given.use_mmap or self.given.ram_bytes)
-        in_ram = sum(self.facts.expert_bytes[:n_host_layers])
-        most = self.machine.ram.available * PINNED_SHARE
-        if sys.platform == "win32":  # whose driver pins half of the RAM at most
-            most = min(most, self.machine.ram.total / 2)
-        return in_ram <= most and not self.given.rpc_servers
+                pinned = self._pinned_share(count) if pins else 0
+                yield Layout(kind, count, mib * MIB, pinned=pinned, ram_bytes=ram_bytes)
 
     def fitted(self, layout: Layout, reason: str, **changes: Any) -> Choice:
         """Sums are not exact, least of all over several GPUs, so the dry run has the last word."""
         room, step = self.room, 1
         while (
-            spare := min(self._fitting.spare(settings := self._settings_for(layout).but(**changes)))
+            spare := self._fitting.least_spare(
+                settings := self._settings_for(layout).but(**changes)
+            )
         ) < 0:
             room, step = room + spare * step - MIB, step * 2
             if not (smaller := self._best(layout.kind, room)) or (smaller == layout and room < 0):
@@ -277,8 +319,6 @@ class Planner:
                 "moe_cache_mib": layout.cache_bytes // MIB,
                 "moe_cache_hybrid": layout.kind == HYBRID,
             }
-        if layout.pinned:
-            settings["use_mmap"] = False
         if layout.kind == HYBRID:
             facts, rates = self.facts, self.machine.rates
             settings["moe_cache_upload_mib"] = costs.upload_mib(
@@ -318,6 +358,6 @@ class Planner:
             stock_cache = CPU_SHARE if settings.moe_cache_cpu_share else UPLOAD_CACHE
             kind = HYBRID if settings.hybrid else stock_cache
         ram_bytes = settings.ram_bytes * needs.reads_from_disk
-        pinned = settings.use_mmap is False and not ram_bytes
+        pinned = 0 if ram_bytes else pinning.share_with(settings, self.facts.expert_bytes[:n_host])
         layout = Layout(kind, n_host, settings.cache_bytes, n_cpu_layers, pinned, ram_bytes)
         return Choice(layout, settings.with_defaults(flash_attn=needs.flash_attn), needs, reason)

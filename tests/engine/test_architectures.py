@@ -2,15 +2,20 @@
 
 import ctypes
 import subprocess
+import sys
 
+import gguf
 import numpy as np
 import pytest
 from support import LLAMA_CPP, drafters
+from support.mappings import mapped_kib
 from support.probe import EXACT, Probe, random_tokens, relative_error
 
 from llamahybrid._engine import parallel
+from llamahybrid._formats.files import write_sparse
 from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._native import LIBRARY_FOLDER, kernels, llama
+from llamahybrid._planning import hardware
 
 # SiLU, biases, scales, and merged gate and up have larger models in test_cache_results.py.
 KINDS = {
@@ -20,7 +25,9 @@ KINDS = {
     "deepseek4": "a clamp before SiLU",
     "llama4": "the weight before the FFN",
     "deepseek2": "leading dense layers",
+    "qwen4exp": "several residual streams",
 }
+TABLE = "per_layer_token_embd.weight"
 BYPASSING = {"kimi-k3", "kimi-k31", "inkling2", "muse-spark", "refact"}
 BATCHES = [
     [token % 100 for token in random_tokens(size, size)] for size in (1, 1, 3, 1, 7, 2, 1, 1)
@@ -138,6 +145,10 @@ def test_a_cache_that_would_idle_is_not_planned(architecture, generate, load, em
 
 def with_quantised_experts(path):
     params = llama.llama_model_quantize_default_params()
+    # The generator gives these norms two dimensions, so llama.cpp would quantise them too.
+    params.tt_overrides = (llama.llama_model_tensor_override * 2)(
+        (b"ple_norm", llama.GGML_TYPE_F32)
+    )
     params.ftype, quantised = llama.LLAMA_FTYPE_MOSTLY_Q8_0, path.with_suffix(".q8.gguf")
     failed = llama.llama_model_quantize(bytes(path), bytes(quantised), ctypes.byref(params))
     return None if failed else quantised
@@ -151,18 +162,68 @@ def first_expert_layer(path):
         return llm.values.get(name), (name, "CUSTOM") in llm.nodes
 
 
+def with_large_table(path, table_bytes):
+    """The n-gram table goes last, and the rows that it gains are a hole in the file."""
+    reader, large = gguf.GGUFReader(path), path.with_suffix(".large.gguf")
+    writer = gguf.GGUFWriter(large, "qwen4exp")
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")) and field.contents() != []:
+            writer.add_key_value(name, field.contents(), *field.types)
+    *others, table = sorted(reader.tensors, key=lambda each: each.name == TABLE)
+    for tensor in others:
+        writer.add_tensor_info(tensor.name, tensor.data.shape, tensor.data.dtype, tensor.n_bytes)
+    shape = (table_bytes // table.data[0].nbytes, table.data.shape[1])
+    writer.add_tensor_info(table.name, shape, table.data.dtype, table_bytes)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    parts = [large.read_bytes(), *(tensor.data.tobytes() for tensor in (*others, table))]
+    start = b"".join(part + bytes(-len(part) % writer.data_alignment) for part in parts)
+    write_sparse(large, start, len(start) + table_bytes)
+    return large
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_qwen4s_table_counts_by_what_is_read_of_it(generate, emulate, monkeypatch):
+    """It is 12 GiB, on a machine with 2 GiB."""
+
+    def logits(model, **settings):
+        with Probe(model, n_ctx=256, **EXACT, **settings) as llm:
+            found = np.concatenate([llm.decode(batch) for batch in BATCHES])
+            assert mapped_kib(model) < 64 << 10
+            return found, llm.plan, llm.cache_stats()
+
+    (path,) = generate("^qwen4exp$")
+    expected, *_ = logits(path)
+    large = with_large_table(path, 12 << 30)
+    monkeypatch.setattr(hardware, "ram", lambda: hardware.Ram(*[2 << 30] * 3))
+    mib = sum(read_facts(path).expert_bytes) / 2**20
+    cache, disk = {"moe_cache_mib": 3 * mib + 1}, {"moe_ram_mib": 1.1 * mib + 0.1}
+    for settings in ({}, disk, cache, cache | disk):
+        if "moe_cache_mib" in settings:
+            emulate()
+        found, plan, stats = logits(large, **settings)
+        assert relative_error(found, expected) < 2e-3
+        assert (stats.hits > 0, stats.disk_reads > 0) == (
+            "moe_cache_mib" in settings,
+            "moe_ram_mib" in settings,
+        )
+        assert plan.memory["host"]["weights"] < 64 and "too short to pin" not in plan.reason
+        assert "table of 12,288 MiB stays in the file, as a token reads only 4 rows" in plan.reason
+
+
 @pytest.mark.extended
 def test_every_architecture_runs_on_our_op_without_a_gpu(generate):
     errors = {}
-    # Upstream quantises a tensor of qwen4exp that its own graph then cannot multiply.
-    paths = [path for path in generate(".*") if not path.name.startswith("qwen4exp")]
-    for path in filter(None, map(with_quantised_experts, paths)):
+    for path in filter(None, map(with_quantised_experts, generate(".*"))):
         found, by_our_op = first_expert_layer(path)
         if by_our_op:
             with kernels.stock():
                 expected, _ = first_expert_layer(path)
             errors[path.name] = relative_error(found, expected) if expected.any() else found.any()
-    assert len(errors) > 40
+    assert len(errors) > 40 and "qwen4exp-moe.q8.gguf" in errors
     assert {name: error for name, error in errors.items() if not error < 1e-2} == {}
 
 

@@ -2,14 +2,19 @@
 
 import json
 import os
+import shutil
 import subprocess
 import time
+from pathlib import Path
 
+import psutil
 import pytest
-from support import ROOT
+from support import ROOT, nvml
+from support.mappings import mapped_kib
 from support.processes import DIRECT, LLAMAHYBRID, http_server, metrics
 
 from llamahybrid import Profile
+from llamahybrid._planning import hardware
 
 pytestmark = pytest.mark.wine
 PYTHON = ["wine", os.environ.get("WINDOWS_PYTHON")]
@@ -82,6 +87,55 @@ def test_experts_come_from_disk(granite):
     expected = output([*PYTHON, "-m", "llamahybrid", *chat], on_windows())
     found = output([*PYTHON, "-m", "llamahybrid", *chat, "--moe-ram-mib", "100"], on_windows())
     assert found == expected != ""
+
+
+HOLD_OPEN = """
+import sys, llamahybrid
+with llamahybrid.Llama(sys.argv[1], verbose=False, n_gpu_layers=0, moe_ram_mib=float(sys.argv[2])) as llm:
+    llm("Hello", max_tokens=2)
+    try:
+        open(sys.argv[1], "r+b").close()
+        print("writable", flush=True)
+    except PermissionError:
+        print("protected", flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("ram_mib", [0, 0.2])
+def test_a_file_that_is_read_directly_is_neither_mapped_nor_writable(ram_mib, tiny, tmp_path):
+    path = shutil.copy(tiny("qwen3moe"), tmp_path / "m.gguf")
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    command = [*PYTHON, "-c", HOLD_OPEN, path, str(ram_mib)]
+    with subprocess.Popen(command, env=on_windows(), **pipes) as python:
+        access = python.stdout.readline().strip()
+        assert access, python.stderr.read()
+        assert (mapped_kib(path, python.pid) is None) == bool(ram_mib)
+        assert access == b"protected" or not ram_mib
+
+
+def test_partly_pinned_experts_give_the_same_text(granite):
+    chat = [*PYTHON, "-m", "llamahybrid", "chat", granite, *ASK, *CACHE]
+    chat += ["--moe-cache-profile", "none", "--moe-pinned-mib"]
+    assert output([*chat, "300"], on_windows()) == output([*chat, "9000"], on_windows()) != ""
+
+
+def test_the_plan_counts_the_vram_that_other_programs_hold(tiny):
+    system_folder = Path(os.environ["WINEPREFIX"], "drive_c/windows/system32")
+    nvml.build(system_folder / "nvml.dll", "x86_64-w64-mingw32-gcc-posix")
+    code = "import sys, llamahybrid; print(llamahybrid.Llama(sys.argv[1]).plan.memory['Emulated0']['free'])"
+    environment = on_windows() | {nvml.FREE_MIB: "300"}
+    assert output([*PYTHON, "-c", code, tiny("qwen3moe")], environment) == "300\n"
+
+
+def test_windows_tells_its_cores_and_its_commit_limit():
+    code = (
+        "from llamahybrid._planning import windows as w; "
+        "print(w.performance_cores(), w._memory_status().ram, w.committable())"
+    )
+    n_cores, ram, committable = map(int, output([*PYTHON, "-c", code], on_windows()).split())
+    assert hardware.usable_cores() <= n_cores <= os.cpu_count()
+    assert ram == pytest.approx(psutil.virtual_memory().total, rel=0.01) and committable > 0
 
 
 def test_a_stand_in_for_a_model_takes_no_room(tmp_path):

@@ -6,17 +6,11 @@ import json
 import pytest
 from support.processes import run_command
 
-from devtools import qwen_shape
 from llamahybrid._cli import plan as plan_command
 from llamahybrid._planning import hardware
 from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.plan import load_request, make_plan, plan_for_agents
 from llamahybrid._settings.load import LoadSettings
-
-
-@pytest.fixture(scope="module")
-def qwen(tmp_path_factory):
-    return str(qwen_shape.write_hollow(tmp_path_factory.mktemp("qwen") / "qwen.gguf"))
 
 
 @pytest.fixture
@@ -58,7 +52,7 @@ def test_an_agent_gets_64k_where_that_costs_little(plan, emulate):
     assert 0.9 < usual.token_seconds / served.token_seconds < 1
     assert plan(28000, plan_for_agents, n_ctx=4096).settings.n_ctx == 4096
     assert plan(12000, plan_for_agents).settings.n_ctx == 32768
-    assert plan(9000, plan_for_agents, disk_gbps=0.3).settings.n_ctx == usual.settings.n_ctx
+    assert plan(14000, plan_for_agents, disk_gbps=0.05).settings.n_ctx == usual.settings.n_ctx
 
 
 def test_plan_prices_the_disk_a_smaller_quant_and_more_context(qwen):
