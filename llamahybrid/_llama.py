@@ -77,6 +77,7 @@ class Llama(Concurrent):
         moe_cache_upload_mib: float | None = None,
         moe_cache_profile: StrPath | Literal[False] | None = None,
         moe_ram_mib: float | None = None,
+        moe_pinned_mib: float | None = None,
         n_ctx: int | None = None,
         n_batch: int | None = None,
         n_ubatch: int | None = None,
@@ -176,8 +177,10 @@ class Llama(Concurrent):
             raise
         # Given either of these, the stock constructor would reserve all the scores.
         self._logits_all, self.draft_model = bool(logits_all), draft_model
-        self._lock.fork_obstacle = forking.obstacle(
-            on_gpu=plan.placement not in ("cpu", "none"), has_readers=bool(self._settings.ram_bytes)
+        self._lock.fork_obstacle = forking.prepare(
+            self._stack,
+            on_gpu=plan.placement not in ("cpu", "none"),
+            has_readers=bool(self._settings.ram_bytes),
         )
         self.set_seed(seed)
         self.chat_template_kwargs = variables

@@ -58,7 +58,7 @@ def main(arguments: Sequence[str]) -> None:
         command, environment = planned_here(arguments)
         subprocess.run(command, env=environment, check=False)
         draft_flags.add(parser := Parser(usage=argparse.SUPPRESS, add_help=False))
-        setting_flags.add(parser, ["moe_ram_mib"])
+        setting_flags.add(parser, ["moe_ram_mib", "moe_pinned_mib"])
         print(f"\n{parser.format_help()}\n{EXAMPLE}")
     elif sys.platform == "win32":  # which cannot replace a process
         command, environment = planned_in_a_child(arguments)

@@ -23,14 +23,15 @@ from llamahybrid._cli import (
 from llamahybrid._cli.server_drafting import ServerDrafting
 from llamahybrid._formats.gguf_facts import model_name, read_facts
 from llamahybrid._native import LIBRARY_FOLDER, backends, devices
+from llamahybrid._planning.defaults import for_hand_placement
 from llamahybrid._planning.plan import Planned, load_request, plan_for_agents
 from llamahybrid._replies.templates import with_tool_calls
-from llamahybrid._settings.load import RAM_BYTES_KEY, LoadSettings
+from llamahybrid._settings.load import LoadSettings
 from llamahybrid._store import hub
 
 USUAL_SLOTS = 4
 # These reach the server only as the plan has them, never as typed or from a variable.
-RESPELLED = ("moe_cache", "moe_ram", "hf_", "spec_draft_hf_")
+RESPELLED = ("moe_cache", "moe_ram", "moe_pinned", "hf_", "spec_draft_hf_")
 IN_THE_SERVERS_WORDS: dict[str, list[str]] = {
     "--mmap": ["--load-mode", "mmap"],
     "--no-mmap": ["--load-mode", "none"],
@@ -107,6 +108,7 @@ def _arguments(typed: Sequence[str]) -> tuple[list[str], dict[str, str]]:
             file=sys.stderr,
             flush=True,
         )
+        settings = for_hand_placement(given)
     elif args.model:
         planned, words = _planned(args, given, drafting)
         settings, variables = planned.settings, {"LLAMAHYBRID_RATES": planned.prompt_rates}
@@ -122,8 +124,10 @@ def _arguments(typed: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         for name, value in settings.arguments().items()
         if name.startswith(RESPELLED) or value != getattr(given, name)
     }
+    new.pop("moe_pinned_mib", None)
+    for key, n_bytes in settings.budgets.items():
+        added += ["--override-kv", f"{key}=int:{n_bytes}"]
     if new.pop("moe_ram_mib", None):
-        added += ["--override-kv", f"{RAM_BYTES_KEY}=int:{settings.ram_bytes}"]
         for name, words in WHEN_RAM_IS_SHORT.items():
             added += [] if getattr(args, name) else words
     kept = [  # the server aborts on a very large count

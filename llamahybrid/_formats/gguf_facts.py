@@ -11,7 +11,7 @@ import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from llamahybrid._formats.files import StrPath
 
@@ -22,6 +22,7 @@ DAMAGE = (KeyError, OverflowError, TypeError, ZeroDivisionError)  # what parsing
 REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?(?<!\.gguf)", re.IGNORECASE)
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
 EXPERTS = re.compile(r"blk\.(\d+)\.ffn_(up|down|gate|gate_up)_(ch)?exps")
+LARGEST_TABLE_READ_WHOLE = 4 << 30  # llama.cpp's, for a dense model
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,13 @@ class Tensor:
             file.seek(self.offset)
             sample = file.read(min(math.prod(self.shape) // 8, self.size, 1 << 16))
         return hashlib.sha256(repr((self.shape, self.kind)).encode() + sample).hexdigest()[:16]
+
+
+class Table(NamedTuple):
+    """Embeddings that stay in the file, such as those of Qwen4's n-grams."""
+
+    size: int = 0
+    rows_per_token: int = 0
 
 
 @dataclass(frozen=True)
@@ -118,6 +126,16 @@ class ModelFacts:
     def used_share(self) -> float:
         """Of a layer's experts, by one token."""
         return self.number("expert_used_count") / max(1, self.number("expert_count"))
+
+    @property
+    def table(self) -> Table:
+        """See csrc/memory/lazy_tensors.hpp."""
+        found = self.tensors.get("per_layer_token_embd.weight")
+        if not found or not (any(self.expert_bytes) or found.size > LARGEST_TABLE_READ_WHOLE):
+            return Table()
+        n_heads = (self.number("ple.ngram_size") - 1) * self.number("ple.heads_per_ngram")
+        n_layers = len(self.metadata.get(f"{self.architecture}.ple.layers", ()))
+        return Table(found.size, max(1, n_heads * n_layers))
 
     @functools.cached_property
     def _block_sizes(self) -> list[int]:

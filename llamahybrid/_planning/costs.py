@@ -51,7 +51,7 @@ class Layout:
     n_host_layers: int = 0  # from the first: those whose experts are in RAM
     cache_bytes: int = 0
     n_cpu_layers: int = 0  # those that run on the CPU altogether
-    pinned: bool = False
+    pinned: float = 0  # the share of the experts in RAM
     ram_bytes: int = 0  # for experts, if the rest stay on disk
 
     def host_expert_bytes(self, facts: ModelFacts) -> int:
@@ -154,8 +154,9 @@ def _from_ram(used: float, n_used: int, hits: float, rates: Rates, layout: Layou
             chance * max(_on_gpu(used, rates), waiting + n * a_miss)
             for n, chance in enumerate(chances)
         )
-    link = rates.link_gbps if layout.pinned else rates.pageable_gbps
-    gbps = {UPLOAD_CACHE: link, CPU_SHARE: rates.stock_gbps}.get(layout.kind, rates.experts_gbps)
+    gbps = rates.stock_gbps if layout.kind == CPU_SHARE else rates.experts_gbps
+    if layout.kind == UPLOAD_CACHE:
+        gbps = 1 / (layout.pinned / rates.link_gbps + (1 - layout.pinned) / rates.pageable_gbps)
     return (
         waiting + used * (1 - hits) / GIGA / gbps + _on_gpu(used, rates) * (layout.kind in CACHES)
     )

@@ -15,6 +15,7 @@ from llamahybrid._drafting.source import Source, missing_mtp
 from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._planning.costs import CACHES, HYBRID, MIB, expert_rates
 from llamahybrid._planning.dry_run import LoadRequest, Memory
+from llamahybrid._planning.fitting import LARGER_PAGE_FILE
 from llamahybrid._planning.gpu_advice import unused_gpu
 from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.planner import Choice, Planner
@@ -80,7 +81,8 @@ class Planned:
             return ""
         rates = expert_rates(self.planner.facts, self.planner.machine.rates)
         pinned = self.choice.layout.pinned
-        link = rates.link_gbps if pinned else min(rates.link_gbps, rates.ram_gbps / STAGED_TRAFFIC)
+        staged = min(rates.link_gbps, rates.ram_gbps / STAGED_TRAFFIC)
+        link = 1 / (pinned / rates.link_gbps + (1 - pinned) / staged)
         return f"{link} {rates.fused_gbps} {rates.batch_gbps} {rates.tflops}"
 
 
@@ -142,6 +144,10 @@ def make_plan(request: LoadRequest, machine: Machine | None = None) -> Planned:
         notes.append(f"the hybrid cache will stand idle with this model, as {obstacle}")
     if choice.needs.host.total > machine.ram.total:
         notes.append("the weights in RAM do not fit it, and will be read from disk again and again")
+    if choice.is_short_of_commit:
+        notes.append(
+            f"Windows's commit limit keeps some free memory from being used; {LARGER_PAGE_FILE}"
+        )
     if given.n_gpu_layers != 0 and (advice := unused_gpu(machine.gpus)):
         notes.append(advice)
 
@@ -151,14 +157,13 @@ def make_plan(request: LoadRequest, machine: Machine | None = None) -> Planned:
         for gpu, used in zip(machine.gpus, choice.needs.gpus, strict=True)
     }
     memory["host"] = _in_mib(choice.needs.host, 0, machine.ram.available)
-    could_pin = given.use_mmap is None and not given.rpc_servers
-    unpinned = choice.layout.kind == HYBRID and could_pin and not choice.layout.pinned
     reason = choice.reason
     if on_disk:
         experts_mib = choice.layout.host_expert_bytes(request.facts) // MIB
         reason += f"; {experts_mib:,} MiB of experts are read from disk, through {settings.moe_ram_mib:,g} MiB of RAM"
-    elif unpinned:
-        reason += "; RAM is too short to pin the experts, which slows prompts"
+    if (table := request.facts.table).size:
+        rows = f"{table.rows_per_token} row{'s' * (table.rows_per_token > 1)}"
+        reason += f"; a table of {table.size / MIB:,.0f} MiB stays in the file, as a token reads only {rows} of it"
     plan = Plan(
         choice.layout.kind,
         reason,

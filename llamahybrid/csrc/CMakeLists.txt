@@ -24,11 +24,12 @@ function(llamahybrid_target target)
 endfunction()
 
 # The engine becomes part of libllama, whose internals it uses.
-file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp cache/*.cpp cpu/*.cpp disk/*.cpp draft/*.cpp probe/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp cache/*.cpp cpu/*.cpp disk/*.cpp draft/*.cpp memory/*.cpp probe/*.cpp)
 add_library(llamahybrid-engine OBJECT ${engine_sources})
 llamahybrid_target(llamahybrid-engine)
 target_compile_definitions(llamahybrid-engine PRIVATE LLAMA_BUILD LLAMA_SHARED GGML_SHARED)
 target_sources(llama PRIVATE $<TARGET_OBJECTS:llamahybrid-engine>)
+target_link_libraries(llama PRIVATE ${CMAKE_DL_LIBS})
 
 if (NOT MSVC)  # or GCC vectorises no comparison
     set_source_files_properties(cpu/activation.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

@@ -42,7 +42,7 @@ def tune(planner: Planner, announce: Callable[[str], object]) -> list[dict[str, 
     rows = [
         Row(
             layout.kind,
-            planner.with_disk_tier(planner.fitted(layout, "", **changes))
+            planner.with_host_memory(planner.fitted(layout, "", **changes))
             .settings.but(moe_cache_profile=False)
             .arguments(),
         )

@@ -50,7 +50,7 @@ class Duel:
             smaller = bench.candidates(name, _room_mib(self._plan))[0]
             drafting = theirs | {k: v for k, v in smaller.items() if k in runs.SIZES}
         stock = {STOCK: True, "flash_attn": ours.flash_attn, "moe_ram_mib": 0}
-        stock["use_mmap"] = not self._plan.choice.layout.pinned
+        stock["use_mmap"] = self._plan.choice.layout.pinned < 1
         contenders = {f"llama.cpp, {name}": theirs | stock}
         if self._draft and (not rivals or _room_mib(self._plan)):
             contenders[f"llama.cpp, {name}, drafter"] = drafting | stock | {"draft": self._draft}

@@ -2,6 +2,7 @@
 #include "environment.hpp"
 #include "failure.hpp"
 #include "llamahybrid.h"
+#include "memory/free_vram.hpp"
 
 #include <chrono>
 #include <string_view>
@@ -28,7 +29,7 @@ void list_gpu(ggml_backend_dev_t device, lh_device * out, size_t capacity, size_
     if ((type == GGML_BACKEND_DEVICE_TYPE_GPU || type == GGML_BACKEND_DEVICE_TYPE_IGPU) && count++ < capacity) {
         lh_device & entry = out[count - 1];
         entry = { device, ggml_backend_dev_name(device), ggml_backend_dev_description(device), 0, 0, shares_ram(device) };
-        ggml_backend_dev_memory(device, &entry.free_bytes, &entry.total_bytes);
+        lh_device_memory(device, &entry.free_bytes, &entry.total_bytes);
     }
 }
 

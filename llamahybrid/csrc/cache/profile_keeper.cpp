@@ -6,6 +6,10 @@
 #include <cstdlib>
 #include <set>
 
+#ifndef _WIN32
+#include <pthread.h>
+#endif
+
 namespace lh {
 
 namespace {
@@ -19,6 +23,9 @@ struct LiveKeepers {
 LiveKeepers & live() {
     static LiveKeepers * keepers = [] {
         std::atexit(ProfileKeeper::save_all);
+#ifndef _WIN32 // a forked child would save old scores over its parent's
+        pthread_atfork(nullptr, nullptr, [] { new (&live()) LiveKeepers; });
+#endif
         return new LiveKeepers;
     }();
     return *keepers;

@@ -82,7 +82,7 @@ ggml_backend_buffer_t allocate_on_device(ggml_backend_buffer_type_t buft, size_t
 
 ggml_backend_buffer_t allocate_pinned(ggml_backend_buffer_type_t buft, size_t size) {
     Emulator & emulator = device_of(buft->device).emulator;
-    if (emulator.machine.pinned == 0) { // CUDA falls back in the same silent way
+    if (emulator.machine.pinned == 0 || !emulator.can_pin(size)) { // CUDA falls back in the same silent way
         return ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), size);
     }
     void * memory = operator new(size, std::align_val_t(ALIGNMENT), std::nothrow);
@@ -156,6 +156,7 @@ ggml_backend_device_i device_calls(bool has_events) {
     calls.get_props = [](ggml_backend_dev_t d, ggml_backend_dev_props * props) {
         props->name = ggml_backend_dev_name(d);
         props->description = ggml_backend_dev_description(d);
+        props->device_id = props->name; // by which a stand-in for NVML knows it
         props->type = ggml_backend_dev_type(d);
         ggml_backend_dev_memory(d, &props->memory_free, &props->memory_total);
         props->caps.async = props->caps.host_buffer = props->caps.mmap_support = true;

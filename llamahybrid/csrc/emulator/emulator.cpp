@@ -53,6 +53,14 @@ size_t Emulator::free_bytes(const Card & card) {
     return size_t(machine.vram_mib * (1 << 20)) - card.used_bytes;
 }
 
+bool Emulator::can_pin(size_t size) {
+    const auto lock = enter();
+    for (const auto & [start, n_bytes] : pinned_) {
+        size += n_bytes;
+    }
+    return double(size) <= machine.pinned_mib * (1 << 20);
+}
+
 void Emulator::pin(const void * memory, size_t size) {
     const auto lock = enter();
     pinned_[static_cast<const char *>(memory)] = size;

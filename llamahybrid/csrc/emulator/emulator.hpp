@@ -64,6 +64,7 @@ public:
     void * allocate(Card & card, size_t size); // null when the card is full
     void release(Card & card, void * memory, size_t size);
     size_t free_bytes(const Card & card);
+    bool can_pin(size_t size);
     void pin(const void * memory, size_t size);
     void unpin(const void * memory);
 

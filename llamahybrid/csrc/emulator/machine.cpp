@@ -46,6 +46,7 @@ const std::map<std::string, Key> KEYS = {
     { "devices", { &Machine::devices, 1, 8 } },
     { "events", { &Machine::events, 0, 1 } },
     { "pinned", { &Machine::pinned, 0, 1 } },
+    { "pinned_mib", { &Machine::pinned_mib, 0 } },
     { "timeline", { &Machine::timeline, 0, 1 } },
     { "skip_prompts", { &Machine::skip_prompts, 0, 1 } },
 };

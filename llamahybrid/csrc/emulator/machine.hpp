@@ -15,7 +15,7 @@ struct Machine {
     double ram_gbps = 0, fused_ram_share = 0, stock_ram_share = 0, cpu_threads = 0, core_gbps = 0;
 
     Order order = Order::UPLOADS_FIRST;
-    double seed = 0, devices = 1, events = 1, pinned = 1, timeline = 0, skip_prompts = 0;
+    double seed = 0, devices = 1, events = 1, pinned = 1, pinned_mib = 1e12, timeline = 0, skip_prompts = 0;
 };
 
 // "<machine>[,key=value...]". Throws, naming what it does not understand.

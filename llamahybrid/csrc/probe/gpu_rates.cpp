@@ -1,6 +1,7 @@
 // Measures a GPU and its link through ordinary ggml calls, so the emulated device gives its modelled rates.
 #include "cache/uploader.hpp"
 #include "failure.hpp"
+#include "memory/free_vram.hpp"
 #include "workload.hpp"
 
 namespace lh {
@@ -41,7 +42,7 @@ double hand_over_seconds(ggml_backend_dev_t device, int n_threads) {
 
 lh_gpu_rates measure(ggml_backend_dev_t device, int n_threads) {
     size_t free = 0, total = 0;
-    ggml_backend_dev_memory(device, &free, &total);
+    lh_device_memory(device, &free, &total);
     Workload work(device);
     ggml_context * ctx = work.ctx();
     const auto product = [&](int64_t n_rows, int64_t n_tokens) {
