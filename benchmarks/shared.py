@@ -20,7 +20,7 @@ WITH_OUR_KERNELS = (
     "Q8_0 Q6_K Q5_K Q4_K Q3_K Q2_K Q5_1 Q4_0 Q2_0 MXFP4 IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XXS"
 )
 Q2_0 = 42  # the gguf package lacks it
-TYPES = {name: Q2_0 if name == "Q2_0" else int(Type[name]) for name in WITH_OUR_KERNELS.split()}
+TYPES = {name: getattr(Type, name, Q2_0) for name in WITH_OUR_KERNELS.split()}
 
 
 def emulate(machine: str) -> None:

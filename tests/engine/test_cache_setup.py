@@ -121,3 +121,17 @@ def test_a_load_that_fills_the_card_warns(tiny, emulate, recwarn):
     fixed = {"n_ubatch": 512, "n_ctx": 256, "n_cpu_moe": 0, "n_gpu_layers": -1}
     with pytest.warns(RuntimeWarning, match="only 0 MiB free after the load"):
         Llama(tiny("mixed-types"), verbose=False, **fixed).close()
+
+
+def test_an_odd_number_of_sequences_reserves_no_staging_buffer(tiny, emulate):
+    def used_bytes(n_sequences):
+        class WithSequences(Probe):
+            def _prepare_context(self, params):
+                params.n_seq_max, params.kv_unified = n_sequences, True
+
+        with WithSequences(tiny("mixed-types"), moe_cache_mib=8, n_ubatch=32, n_ctx=256):
+            (gpu,) = devices.local_gpus()
+            return gpu.total_bytes - gpu.free_bytes
+
+    emulate()
+    assert abs(used_bytes(3) - used_bytes(4)) < 100_000  # a layer's experts are 2 MB

@@ -38,6 +38,8 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
     policy_(int(layout_.layers.size()), layout_.n_expert, layout_.pools, options.upload_bytes_per_token),
     ram_(RamCache::of(model, cparams, policy_)),
     stores_(layout_.gpus.size()) {
+    // llama.cpp reserves its buffers for a batch that is rounded up to a multiple of the sequences.
+    const int largest_batch = int((cparams.n_ubatch + cparams.n_seq_max - 1) / cparams.n_seq_max * cparams.n_seq_max);
     for (int index = 0; index < int(layout_.layers.size()); ++index) {
         layers_.push_back(std::make_unique<Layer>());
         layers_.back()->cache = this;
@@ -48,8 +50,8 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
             layers_.back()->on_disk = ram_ && ram_->layer_of(layout_.layers[index].parts[0]) == index;
             // Otherwise llama.cpp's own staging takes a large batch, unless it would read the mapping.
             layers_.back()->borrows = offloaded && !frozen_ && layout_.pools[layout_.layers[index].pool].n_slots >= layout_.n_slots_to_lend();
-            layers_.back()->max_tokens = offloaded && !layers_.back()->borrows && !layers_.back()->on_disk ? OFFLOAD_BATCH - 1 : int(cparams.n_ubatch);
-            attach_layer(index, int(cparams.n_ubatch));
+            layers_.back()->max_tokens = offloaded && !layers_.back()->borrows && !layers_.back()->on_disk ? OFFLOAD_BATCH - 1 : largest_batch;
+            attach_layer(index, largest_batch);
         }
     }
     if (dry_run_) {
