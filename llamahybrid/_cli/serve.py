@@ -16,6 +16,7 @@ from pathlib import Path
 from llamahybrid._cli import Parser, draft_flags, setting_flags, windows_console
 
 EXAMPLE = """The first argument may be the model: a GGUF, or OWNER/REPO[:QUANT].
+Foreign web pages are refused unless --cors-origins names them; `*` counts only if you give it.
 
 example:
   llamahybrid serve model.gguf --port 8080

@@ -99,6 +99,8 @@ def _arguments(typed: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     args, groups = server_flags.parse(typed)
     settings = given = _given(args)
     variables = {}
+    if args.log_file:  # a verbose log holds the prompts
+        Path(args.log_file).touch(0o600)
     added = [] if "--metrics" in typed else ["--metrics"]
     added += _downloaded(args, given)
     drafting, has_room = ServerDrafting(args), True

@@ -24,6 +24,7 @@ VALUES = {
     "alias": ("-a --alias", "ALIAS"),
     "cache_ram": ("-cram --cache-ram", "CACHE_RAM"),
     "checkpoints": ("-ctxcp --ctx-checkpoints --swa-checkpoints", "CTX_CHECKPOINTS"),
+    "log_file": ("--log-file", "LOG_FILE"),
     "load_mode": ("-lm --load-mode", "LOAD_MODE"),
     "by_hand": (
         "-ot --override-tensor -dev --device -sm --split-mode -fit --fit",

@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import typing
-import urllib.error
 import urllib.request
 from unittest import mock
 
@@ -30,7 +29,7 @@ from support.chats import (
     tool,
     turns,
 )
-from support.processes import DIRECT, LLAMAHYBRID, http_server
+from support.processes import DIRECT, LLAMAHYBRID, exchange, http_server
 
 STARS = object_of(stars={"type": "integer", "minimum": 1, "maximum": 5})
 TOOLS = [tool("other", object_of(a={"type": "boolean"})), tool("rate", STARS)]
@@ -69,11 +68,8 @@ def claude(url):
 
 
 def post(url, route, body):
-    try:
-        with DIRECT.open(f"{url}/{route}", json.dumps(body).encode()) as reply:
-            return reply.status, json.load(reply)
-    except urllib.error.HTTPError as error:
-        return error.code, json.load(error)["error"]["message"]
+    status, reply = exchange(url, route, body)
+    return status, reply if status == 200 else reply["error"]["message"]
 
 
 def chat(client, stream, **options):

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.error
 import urllib.request
 
 from llamahybrid._native import LIBRARY_FOLDER
@@ -66,6 +67,24 @@ def http_server(command, health="health", **options):
     command = [*command, "--host", "127.0.0.1", "--port", port]
     with running(command, lambda: DIRECT.open(f"{url}/{health}").close(), **options):
         yield url
+
+
+def send(url, route, body=None, headers=(), method=None):
+    """The open reply, whatever its status."""
+    data = None if body is None else json.dumps(body).encode()
+    headers = {"Content-Type": "application/json", **dict(headers)}
+    try:
+        return DIRECT.open(
+            urllib.request.Request(f"{url}/{route}", data, headers, method=method), timeout=120
+        )
+    except urllib.error.HTTPError as error:
+        return error
+
+
+def exchange(url, route, body=None, headers=()):
+    """The status, and the reply's JSON."""
+    with send(url, route, body, headers) as reply:
+        return reply.status, json.load(reply)
 
 
 def complete(url, **request):

@@ -91,17 +91,4 @@ Json tidy_anthropic_request(Json body) {
     return body;
 }
 
-Json with_anthropic_stop(Json reply, bool at_stop_sequence) {
-    if (at_stop_sequence && reply.is_object()) {
-        reply["stop_reason"] = "stop_sequence";
-    } else if (at_stop_sequence) {
-        for (Json & event : reply) {
-            if (event.at("event") == "message_delta") {
-                event["data"]["delta"]["stop_reason"] = "stop_sequence";
-            }
-        }
-    }
-    return reply;
-}
-
 } // namespace lh

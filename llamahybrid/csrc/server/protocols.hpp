@@ -11,10 +11,6 @@ common_json tidy_completion_request(common_json body);
 common_json tidy_responses_request(common_json body);
 common_json tidy_anthropic_request(common_json body);
 
-// Each takes a whole reply, or the last events of a stream.
-common_json with_responses_status(common_json reply, bool cut_short);
-common_json with_anthropic_stop(common_json reply, bool at_stop_sequence);
-
 // How many of a prompt's last tokens the next prompt may not share: those that open the assistant's turn.
 inline int reply_header_size(const common_chat_msg_spans & turns) {
     constexpr size_t LEAST = 4, MOST = 64; // a longer one is a message to be continued

@@ -1,0 +1,125 @@
+#pragma once
+
+// With a unified KV cache every slot may use the whole context, so requests that each fit can outgrow it together.
+// Before each step the oldest requests get the room. The others are swapped out to RAM, and go on when there is room again.
+
+#include "server-task.h"
+
+#include <algorithm>
+#include <functional>
+
+namespace lh {
+
+// What a slot had in the contexts of the model and of the drafter.
+class SwappedState {
+  public:
+    explicit operator bool() const { return is_out_; }
+
+    template <typename Slot> void swap_out(Slot & slot) {
+        if (slot.prompt.n_tokens() > 0) {
+            model_ = read(slot.ctx_tgt, slot.id);
+            drafter_ = read(slot.ctx_dft, slot.id);
+        }
+        slot.mem.seq_rm(slot.id, -1, -1);
+        is_out_ = true;
+    }
+
+    template <typename Slot> void swap_in(Slot & slot) {
+        if (!write(slot.ctx_tgt, slot.id, model_) || !write(slot.ctx_dft, slot.id, drafter_)) {
+            throw std::runtime_error("a request that had to wait cannot be put back into the context");
+        }
+        *this = {};
+    }
+
+    // For a request that ends while it waits: its tokens are no longer in the context.
+    template <typename Slot> void discard(Slot & slot) {
+        if (is_out_) {
+            slot.prompt_clear();
+            *this = {};
+        }
+    }
+
+  private:
+    static std::vector<uint8_t> read(llama_context * ctx, llama_seq_id sequence) {
+        std::vector<uint8_t> state(ctx ? llama_state_seq_get_size(ctx, sequence) : 0);
+        if (ctx && llama_state_seq_get_data(ctx, state.data(), state.size(), sequence) != state.size()) {
+            throw std::runtime_error("a request that has to wait cannot be taken out of the context");
+        }
+        return state;
+    }
+
+    static bool write(llama_context * ctx, llama_seq_id sequence, const std::vector<uint8_t> & state) {
+        return state.empty() || llama_state_seq_set_data(ctx, state.data(), state.size(), sequence) == state.size();
+    }
+
+    bool is_out_ = false;
+    std::vector<uint8_t> model_, drafter_;
+};
+
+template <typename Slot> struct SharedContext {
+    int n_cells;
+    int longest_draft;
+    // The first moves an idle slot's prompt to the prompt cache, and the second brings a request's from there.
+    std::function<void(Slot &)> evict_idle, fetch_cached_prompt;
+
+    void share_among(std::vector<Slot> & slots) const {
+        std::vector<Slot *> returning;
+        int n_free = n_cells;
+        for (Slot * slot : oldest_first(slots)) {
+            if (awaits_parent(*slot)) {
+                slot->prompt_clear(); // the parent's prompt will replace it
+                continue;
+            }
+            const bool runs = n_free == n_cells || !can_wait(*slot) || cells_for(*slot) <= n_free;
+            n_free -= runs ? cells_for(*slot) : 0;
+            if (!runs && !slot->swapped) {
+                SLT_INF(*slot, "%s", "the context is full: this request waits for an earlier one to end\n");
+                slot->swapped.swap_out(*slot);
+            } else if (runs && slot->swapped) {
+                returning.push_back(slot);
+            }
+        }
+        for (Slot & slot : slots) {
+            if (!returning.empty() && !slot.is_processing()) {
+                evict_idle(slot);
+            }
+        }
+        for (Slot * slot : returning) {
+            slot->swapped.swap_in(*slot);
+        }
+        // A cached prompt may be longer than the request that it serves, so the room is shared out again.
+        for (Slot * slot : returning) {
+            if (slot->prompt.n_tokens() == 0 && !slot->task->is_stateless()) {
+                fetch_cached_prompt(*slot);
+            }
+        }
+        if (!returning.empty()) {
+            share_among(slots);
+        }
+    }
+
+  private:
+    // A further choice starts when the first has read their prompt.
+    static bool awaits_parent(const Slot & slot) { return slot.task->is_child() && !slot.stats.is_set() && slot.task->type != SERVER_TASK_TYPE_DECISION; }
+
+    // Speech runs a decoding loop of its own.
+    static bool can_wait(const Slot & slot) {
+        const server_task_type type = slot.task->type;
+        return type == SERVER_TASK_TYPE_COMPLETION || type == SERVER_TASK_TYPE_INFILL || slot.task->is_stateless();
+    }
+
+    int cells_for(const Slot & slot) const { return std::max(slot.prompt.n_tokens(), slot.task->n_tokens()) + 1 + longest_draft; }
+
+    static std::vector<Slot *> oldest_first(std::vector<Slot> & slots) {
+        std::vector<Slot *> busy;
+        for (Slot & slot : slots) {
+            if (slot.is_processing()) {
+                busy.push_back(&slot);
+            }
+        }
+        std::sort(busy.begin(), busy.end(), [](const Slot * a, const Slot * b) { return a->task->id < b->task->id; });
+        return busy;
+    }
+};
+
+} // namespace lh
