@@ -1,4 +1,3 @@
-import contextlib
 import os
 import subprocess
 
@@ -8,17 +7,24 @@ from support.processes import LLAMAHYBRID, http_server
 
 
 @pytest.fixture(scope="session")
-def serve(tmp_path_factory):
-    """serve(model, flags) is a context manager that gives a server's address."""
-    environment = os.environ | {"LLAMAHYBRID_CACHE": str(tmp_path_factory.mktemp("cache"))}
+def options(tmp_path_factory):
+    cache = {"LLAMAHYBRID_CACHE": str(tmp_path_factory.mktemp("cache"))}
+    return {"stderr": subprocess.DEVNULL, "env": os.environ | cache}
 
-    @contextlib.contextmanager
-    def start(model, *flags):
-        command = [*LLAMAHYBRID, "serve", "-m", model, "-t", 1, "--no-warmup", *flags]
-        with http_server(command, stderr=subprocess.DEVNULL, env=environment) as url:
-            yield url
 
-    return start
+@pytest.fixture(scope="session")
+def serve(options):
+    """serve(model, *flags) is a context manager that gives a server's address."""
+    command = [*LLAMAHYBRID, "serve", "-t", 1, "--no-warmup", "-m"]
+    return lambda *arguments: http_server([*command, *arguments], **options)
+
+
+@pytest.fixture(scope="session")
+def serve_stock(options):
+    """The same for llama-cpp-python's server."""
+    command = [*LLAMAHYBRID, "run", "-m", "llama_cpp.server", "--verbose", "false"]
+    command += ["--n_ctx", 512, "--n_threads", 1, "--n_threads_batch", 1, "--model"]
+    return lambda *arguments: http_server([*command, *arguments], "v1/models", **options)
 
 
 @pytest.fixture(scope="session")
@@ -30,4 +36,10 @@ def chain(tmp_path_factory):
 def scripted(serve, chain):
     """A server with one slot, whose model says what a request's script does."""
     with serve(chain, "-c", 4096, "-np", 1) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def stock(serve_stock, chain):
+    with serve_stock(chain) as url:
         yield url

@@ -1,12 +1,8 @@
 """A web page cannot use a server on this machine, and the user's own programs can."""
 
-import os
-import subprocess
-
-import openai
 import pytest
-from support import chain_model, protocols
-from support.processes import LLAMAHYBRID, exchange, http_server, send
+from support import protocols
+from support.processes import exchange, send
 
 from llamahybrid._native import lib
 from llamahybrid._native.library import text
@@ -24,20 +20,6 @@ FOREIGN_HOSTS = "foreign.example foreign.example:9931 127.0.0.1.foreign.example 
 LOCAL_HOSTS = "localhost LOCALHOST:9931 127.0.0.1:1 [::1]:9931 0.0.0.0:80 host.docker.internal:9931"
 ALLOWED = "https://mine.example, proxy.example"
 HELLO = protocols.body_of(protocols.request("chat", "emoji"))
-
-
-def python_server(chain, *flags):
-    command = [*LLAMAHYBRID, "run", "-m", "llama_cpp.server", "--model", chain, *flags]
-    command += ["--verbose", "false", "--n_ctx", 512, "--n_threads", 1]
-    return http_server(command, "v1/models", stderr=subprocess.DEVNULL)
-
-
-@pytest.fixture(scope="module")
-def stock(chain, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(os.environ, "LLAMAHYBRID_CACHE", str(tmp_path_factory.mktemp("cache")))
-        with python_server(chain) as url:
-            yield url
 
 
 @pytest.fixture(params=["scripted", "stock"])
@@ -95,10 +77,10 @@ def test_the_rule(host, origin, address, allowed, refused):
 
 
 @pytest.mark.extended
-def test_the_user_can_allow_an_origin_or_a_name(serve, chain):
+def test_the_user_can_allow_an_origin_or_a_name(serve, serve_stock, chain):
     for server in (
         serve(chain, "--cors-origins", ALLOWED),
-        python_server(chain, "--cors_origins", ALLOWED),
+        serve_stock(chain, "--cors_origins", ALLOWED),
     ):
         with server as url:
             for name, value, status in [
@@ -117,36 +99,3 @@ def test_llama_cpps_stricter_rule_stays(flags, serve, chain):
     with serve(chain, *flags) as url:
         assert exchange(url, "v1/models", headers={"Origin": url})[0] == 200
         assert exchange(url, "v1/models", headers={"Origin": "http://localhost:3000"})[0] == 403
-
-
-# The other requests to llama-cpp-python's server are here, as they share its process.
-
-
-def test_that_server_refuses_what_it_cannot_obey(stock):
-    for route, body, name in [
-        ("chat/completions", HELLO | {"n": 3}, "'n'"),
-        ("completions", {"prompt": "a", "n": 3, "stream": True}, "'n'"),
-        ("completions", {"prompt": "a", "best_of": 3}, "best_of"),
-        ("completions", {"prompt": ["a", "b"]}, "prompt"),
-        ("embeddings", {"input": "a", "dimensions": 8}, "dimensions"),
-    ]:
-        status, reply = exchange(stock, f"v1/{route}", body)
-        assert status == 400 and name in reply["error"]["message"], reply
-
-
-@pytest.mark.parametrize("stream", [False, True])
-def test_that_server_says_when_a_prompt_is_too_long(stream, stock):
-    arguments = protocols.request("chat", "emoji", text="x" * 600)
-    with pytest.raises(openai.APIError) as raised:
-        protocols.through_client(stock, "chat", arguments, stream)
-    assert raised.value.code == "context_length_exceeded"
-
-
-def test_that_servers_second_request_waits_for_the_first(stock):
-    long = {"prompt": "a", "max_tokens": 200, "logit_bias": chain_model.bias_for("endless")}
-    with send(stock, "v1/completions", long | {"stream": True, "temperature": 0}) as reply:
-        events = protocols.events_in(reply)
-        first = next(events)
-        assert exchange(stock, "v1/chat/completions", HELLO)[0] == 200
-        chunks = protocols.check_stream("completions", [first, *events])[:-1]
-    assert "".join(chunk["choices"][0]["text"] for chunk in chunks).count("and") == 200

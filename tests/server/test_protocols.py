@@ -24,6 +24,8 @@ from support.protocols import (
     validate,
 )
 
+from llamahybrid import Llama
+
 either_way = pytest.mark.parametrize("stream", [False, True])
 THOUGHT = "Let me see.\n"
 CALLS = [("weather", {"city": "Oslo"}), ("clock", {})]
@@ -135,8 +137,14 @@ def test_each_prompt_of_a_list_is_counted(scripted):
     assert (len(reply["choices"]), reply["usage"]["prompt_tokens"]) == (4, 3)
 
 
+@pytest.fixture(scope="module")
+def llm(chain):
+    with Llama(chain, verbose=False, n_ctx=256, n_threads=1, n_gpu_layers=0) as model:
+        yield model
+
+
 @pytest.fixture(params=["server", "Python"])
-def chunks_of(request, scripted, chain, load):
+def chunks_of(request, scripted, llm):
     """chunks_of(protocol, arguments, stream): a whole reply is one chunk."""
 
     def from_server(protocol, arguments, stream):
@@ -144,7 +152,7 @@ def chunks_of(request, scripted, chain, load):
         return reply[:-1] if stream else [reply]
 
     def from_python(protocol, arguments, stream):
-        llm, options = load(chain), body_of(arguments, stream=stream)
+        options = body_of(arguments, stream=stream)
         options["logit_bias"] = {int(token): bias for token, bias in options["logit_bias"].items()}
         if protocol == "completions":
             del options["chat_template_kwargs"]

@@ -112,7 +112,7 @@ def test_tools_may_come_as_an_item_and_be_chosen(scripted):
     (call,) = output_of(scripted, "namespace", False, input=[added, QUESTION])
     assert (call["namespace"], json.loads(call["arguments"])) == ("mcp__maps", {"to": "Bergen"})
     allowed = {"type": "allowed_tools", "mode": "required"}
-    allowed["tools"] = [{"type": "custom", "name": "patch_files"}]
+    allowed["tools"] = [{"type": "custom", "name": "patch_files"}, ROUTE]
     (call,) = output_of(scripted, "custom", False, tools=[MAPS, CUSTOM], tool_choice=allowed)
     assert call["input"] == PATCH
 

@@ -18,7 +18,15 @@ def url(serve, tiny):
 
 def in_one_batch(load, model, pooling):
     """Python's vectors, with no text split."""
-    llm = load(model, embedding=True, pooling_type=pooling, n_batch=1024, n_ubatch=1024)
+    llm = load(
+        model,
+        embedding=True,
+        pooling_type=pooling,
+        n_batch=1024,
+        n_ubatch=1024,
+        n_threads=1,
+        n_threads_batch=1,
+    )
     llm.tokenize = lambda text, *_, **__: TEXTS[int(text)]
     return [
         np.array(llm.embed(str(number), normalize=bool(pooling))) for number in range(len(TEXTS))

@@ -4,6 +4,7 @@ import collections
 import functools
 import json
 import re
+import warnings
 
 import anthropic
 import openai
@@ -175,7 +176,9 @@ def through_client(url, protocol, arguments, stream):
     """What the official client makes of the reply, and how the reply ended."""
     client, claude = clients(url)
     if protocol == "completions":
-        reply = client.completions.create(**arguments, stream=stream)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)
+            reply = client.completions.create(**arguments, stream=stream)
         choices = [each.choices[0] for each in (reply if stream else [reply])]
         return Said("", "".join(each.text for each in choices), []), choices[-1].finish_reason
     if protocol == "chat":

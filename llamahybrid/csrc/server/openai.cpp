@@ -141,7 +141,7 @@ Json tidy_tool_choice(Json choice, const ResponsesTools & tools) {
             allowed = tidy_tool_choice(allowed, tools);
         }
     } else if (choice.is_object() && !choice.contains("function") && is_among(choice.value("type", ""), { "function", "custom", "shell", "apply_patch" })) {
-        return { { "type", "function" }, { "name", tools.function_name(choice) } };
+        return { { "type", "function" }, { "name", tools.function_chosen_by(choice) } };
     }
     return choice;
 }

@@ -147,6 +147,18 @@ std::string ResponsesTools::function_name(const Json & named) const {
     return name;
 }
 
+std::string ResponsesTools::function_chosen_by(const Json & choice) const {
+    const std::string name = function_name(choice);
+    const Tool chosen = identify(choice, "");
+    std::vector<std::string> namesakes;
+    for (const auto & [function, tool] : by_function_) {
+        if (tool.type == chosen.type && tool.name == chosen.name) {
+            namesakes.push_back(function);
+        }
+    }
+    return by_function_.count(name) || namesakes.size() != 1 ? name : namesakes.front();
+}
+
 Json ResponsesTools::as_function_call(const Json & item) const {
     const std::string type = tool_type(item);
     const auto built_in = BUILT_IN.find(type);

@@ -16,8 +16,10 @@ class ResponsesTools {
     // The types of the tools that OpenAI would run, such as web search.
     const std::vector<std::string> & hosted() const { return hosted_; }
 
-    // The function that stands for a tool, a tool_choice or a past call.
+    // The function that stands for a tool or a past call.
     std::string function_name(const common_json & named) const;
+    // The same for a tool_choice, which has no field for a namespace.
+    std::string function_chosen_by(const common_json & choice) const;
     // A past call, as a function_call item; null if the item is no call that a client runs.
     common_json as_function_call(const common_json & item) const;
 
