@@ -22,6 +22,7 @@ from llamahybrid._cli import (
 )
 from llamahybrid._cli.server_drafting import ServerDrafting
 from llamahybrid._formats.gguf_facts import model_name, read_facts
+from llamahybrid._formats.permissions import create_private_file
 from llamahybrid._native import LIBRARY_FOLDER, backends, devices
 from llamahybrid._planning.defaults import for_hand_placement
 from llamahybrid._planning.plan import Planned, load_request, plan_for_agents
@@ -99,8 +100,8 @@ def _arguments(typed: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     args, groups = server_flags.parse(typed)
     settings = given = _given(args)
     variables = {}
-    if args.log_file:  # a verbose log holds the prompts
-        Path(args.log_file).touch(0o600)
+    if args.log_file and not Path(args.log_file).exists():  # a verbose log holds the prompts
+        create_private_file(Path(args.log_file))
     added = [] if "--metrics" in typed else ["--metrics"]
     added += _downloaded(args, given)
     drafting, has_room = ServerDrafting(args), True

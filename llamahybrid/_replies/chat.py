@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Generator, Iterator, Sequence
 
 from llamahybrid._replies.chat_request import ChatRequest
+from llamahybrid._replies.logprobs import chat_logprobs
 from llamahybrid._replies.reply import Reply
 from llamahybrid._replies.request import LoadedModel, ReplyRequest
 from llamahybrid._replies.templates import ChatSession, Json
@@ -16,19 +17,6 @@ from llamahybrid._replies.text import Piece, StopStrings
 # llama.cpp parses the whole reply each time. Waiting until it has grown by this share keeps the
 # cost of a token constant; a stream's chunks then hold several tokens from about 8,000 characters.
 PARSE_GROWTH = 1 / 2048
-
-
-def _logprobs(pieces: Sequence[Piece]) -> Json | None:
-    def entry(token: str, logprob: float | None) -> Json:
-        return {"token": token, "logprob": logprob, "bytes": None}
-
-    content = [
-        entry(ranked.token, ranked.logprob)
-        | {"top_logprobs": [entry(*other) for other in (ranked.top or {}).items()]}
-        for piece in pieces
-        if (ranked := piece.logprobs)
-    ]
-    return {"content": content, "refusal": None} if content else None
 
 
 class Chat:
@@ -67,7 +55,7 @@ class Chat:
             message |= {"content": message["content"] or None, "tool_calls": calls}
         choice = {
             "message": message,
-            "logprobs": _logprobs(pieces),
+            "logprobs": chat_logprobs(pieces),
             "finish_reason": self._finish_reason(),
         }
         return self._result("chat.completion", choice) | self.reply.totals
@@ -76,14 +64,18 @@ class Chat:
         def chunk(
             delta: Json, pieces: Sequence[Piece] = (), finish_reason: str | None = None
         ) -> Json:
-            choice = {"delta": delta, "logprobs": _logprobs(pieces), "finish_reason": finish_reason}
+            choice = {
+                "delta": delta,
+                "logprobs": chat_logprobs(pieces),
+                "finish_reason": finish_reason,
+            }
             return self._result("chat.completion.chunk", choice)
 
         for number, (deltas, pieces) in enumerate(self._updates(streaming=True)):
             if number == 0:
                 yield chunk({"role": "assistant"})
             for index, delta in enumerate(
-                deltas or ([{"content": ""}] if _logprobs(pieces) else [])
+                deltas or ([{"content": ""}] if chat_logprobs(pieces) else [])
             ):
                 yield chunk(delta, () if index else pieces)
         yield (last := chunk({}, finish_reason=self._finish_reason()))

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+from llamahybrid._replies.logprobs import completion_logprobs
 from llamahybrid._replies.reply import Reply
 from llamahybrid._replies.request import LoadedModel, ReplyRequest
 from llamahybrid._replies.text import Piece
@@ -102,16 +103,7 @@ class Completion:
             )
 
     def _logprobs(self, pieces: Sequence[Piece], offset: int) -> Json | None:
-        if self._request.logprobs is None:
-            return None
-        columns: Json = {"tokens": [], "text_offset": [], "token_logprobs": [], "top_logprobs": []}
-        for piece in pieces:
-            if ranked := piece.logprobs:
-                row = ranked.token, offset, ranked.logprob, ranked.top
-                for column, value in zip(columns.values(), row, strict=True):
-                    column.append(value)
-            offset += len(piece.text)
-        return columns
+        return None if self._request.logprobs is None else completion_logprobs(pieces, offset)
 
     def _result(self, text: str, logprobs: Json | None, finish_reason: str | None) -> Json:
         choice = {"text": text, "index": 0, "logprobs": logprobs, "finish_reason": finish_reason}

@@ -139,17 +139,15 @@ class Reply:
         n_embedded = self._sequence.embedded_until
         return 0 < n_embedded <= shared_prefix(self._sequence.tokens, self.prompt)
 
-    def _spell(self, token: int) -> str:
-        return self._model.detokenize([token]).decode(errors="ignore")
+    def _spell(self, token: int) -> bytes:
+        return self._model.detokenize([token])
 
     def _rank(self, token: int, logits: Floats) -> Logprobs:
         logprobs = Stock.logits_to_logprobs(logits)
         count = min(max(int(self._request.logprobs or 0), 0), len(logprobs))
         best = np.argpartition(-logprobs, count - 1)[:count]
-        top: dict[str, float] = {}
-        for other in sorted(best.tolist(), key=lambda other: -logprobs[other]):
-            top.setdefault(self._spell(other), float(logprobs[other]))
-        top[self._spell(token)] = float(logprobs[token])
+        ranked = sorted(best.tolist(), key=lambda other: -logprobs[other])
+        top = [(self._spell(other), float(logprobs[other])) for other in ranked]
         return Logprobs(self._spell(token), float(logprobs[token]), top)
 
     def _finish(self) -> list[Piece]:

@@ -13,9 +13,9 @@ REPLACEMENT = "\ufffd".encode()
 
 @dataclass(frozen=True)
 class Logprobs:
-    token: str
+    token: bytes  # may be a part of a character
     logprob: float | None  # None for a prompt's first token
-    top: dict[str, float] | None
+    top: list[tuple[bytes, float]] | None
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,12 @@ LLAMA_API const char * lh_take_errors(void);
 // The cache's warnings since the last call, from any thread, one to a line.
 LLAMA_API const char * lh_take_warnings(void);
 
+// Servers
+
+// "Host" or "Origin" if that header shows a request to come from a foreign web page; else null. An absent header is empty.
+// `allowed` lists further origins and names, with commas between them; "*" allows all.
+LLAMA_API const char * lh_foreign_header(const char * host, const char * origin, const char * local_address, const char * allowed);
+
 // Backends and devices
 
 LLAMA_API void lh_load_backends(const char * folder);
