@@ -11,14 +11,18 @@ constexpr size_t PREFETCH_DISTANCE = 3072;
 
 constexpr int log_2(int n) { return n > 1 ? 1 + log_2(n / 2) : 0; }
 
+// These are not local, as MSVC may take a local constant for a variable inside a lambda.
+template <typename F> constexpr int OFFSET_SHIFT = log_2(F::OFFSET);
+template <typename F> constexpr int AT_ONCE = F::PAIRED ? 2 : 1;
+template <typename F> constexpr int N_SUMS = F::WIDE ? 1 : 2; // a small block is done sooner than an addition
+
 template <typename F, int N> INLINE void add_block(const F & format, const SmallInput * const * inputs, int64_t at, Floats * sums) {
-    constexpr int SHIFT = log_2(F::OFFSET);
     const Floats scale = format.scale(), minimum = bias_of(format, 0) * floats(0.125f); // all eight lanes add it
     unrolled<F::WIDTH / 32>([&](const int v) INLINED {
         const Vec codes = format.codes(v);
         unrolled<N>([&](const int i) INLINED {
             const SmallInput & input = inputs[i][at * (F::WIDTH / 32) + v];
-            const Vec offsets = F::OFFSET ? load(input.negated_lane_totals) << SHIFT : lanes(0);
+            const Vec offsets = F::OFFSET ? load(input.negated_lane_totals) << OFFSET_SHIFT<F> : lanes(0);
             const Floats dots = to_floats(plus_dots<F::MOST, 1>(offsets, [&](int) { return codes; }, [&](int) { return load(input.q); })) * scale;
             sums[i] = plus_product(sums[i], F::HAS_MINIMUM ? plus_product(dots, minimum, floats(input.total)) : dots, floats(input.scale));
         });
@@ -26,16 +30,15 @@ template <typename F, int N> INLINE void add_block(const F & format, const Small
 }
 
 template <typename F, int N> INLINE void add_block(const F & format, const WideInput * const * inputs, int64_t at, Floats * sums) {
-    constexpr int AT_ONCE = F::PAIRED ? 2 : 1;
     const Scales scales(format.scales(0), format.scales(F::N_SIDES - 1));
     Vec dots[N] = {};
-    unrolled<8 / AT_ONCE>([&](const int step) INLINED {
-        const int v = step * AT_ONCE;
-        Vec codes[AT_ONCE];
-        unrolled<AT_ONCE>([&](const int k) INLINED { codes[k] = format.codes(v + k); });
+    unrolled<8 / AT_ONCE<F>>([&](const int step) INLINED {
+        const int v = step * AT_ONCE<F>;
+        Vec codes[AT_ONCE<F>];
+        unrolled<AT_ONCE<F>>([&](const int k) INLINED { codes[k] = format.codes(v + k); });
         unrolled<N>([&](const int i) INLINED {
             const WideInput & input = inputs[i][at];
-            dots[i] = scales.plus_dots<F::MOST, AT_ONCE>(dots[i], F::PAIRED ? paired_group(v, 0) : v, F::PAIRED ? paired_group(v, 1) : v,
+            dots[i] = scales.plus_dots<F::MOST, AT_ONCE<F>>(dots[i], F::PAIRED ? paired_group(v, 0) : v, F::PAIRED ? paired_group(v, 1) : v,
                 [&](int k) { return codes[k]; }, [&](int k) { return F::PAIRED ? load(input.paired[v + k]) : load(input.q + 32 * v); });
             in_order(dots[i]);
         });
@@ -53,7 +56,6 @@ template <typename F, int N> INLINE void add_block(const F & format, const WideI
 
 template <typename F, int N> void dot_rows(const Rows & rows, const void * const * packed, float * out) {
     using Block = typename F::Block;
-    constexpr int N_SUMS = F::WIDE ? 1 : 2; // a small block is done sooner than an addition
     const typename F::Input * inputs[N];
     unrolled<N>([&](const int i) INLINED { inputs[i] = static_cast<const typename F::Input *>(packed[i]); });
     const int64_t n_blocks = rows.width / F::WIDTH;
@@ -65,16 +67,16 @@ template <typename F, int N> void dot_rows(const Rows & rows, const void * const
         const Block * blocks = reinterpret_cast<const Block *>(rows.data + row * rows.stride);
         // What lies past the run belongs to another thread.
         const size_t ahead = row * rows.stride + PREFETCH_DISTANCE < size ? PREFETCH_DISTANCE : 0;
-        Floats sums[N_SUMS][N] = {};
+        Floats sums[N_SUMS<F>][N] = {};
         int64_t at = 0;
-        for (; at + N_SUMS <= n_blocks; at += N_SUMS) {
-            unrolled<(N_SUMS * sizeof(Block) + 63) / 64>([&](const int line) INLINED { prefetch(reinterpret_cast<const char *>(blocks + at) + ahead + 64 * line); });
-            unrolled<N_SUMS>([&](const int k) INLINED { add_block<F, N>(F{ blocks[at + k] }, inputs, at + k, sums[k]); });
+        for (; at + N_SUMS<F> <= n_blocks; at += N_SUMS<F>) {
+            unrolled<(N_SUMS<F> * sizeof(Block) + 63) / 64>([&](const int line) INLINED { prefetch(reinterpret_cast<const char *>(blocks + at) + ahead + 64 * line); });
+            unrolled<N_SUMS<F>>([&](const int k) INLINED { add_block<F, N>(F{ blocks[at + k] }, inputs, at + k, sums[k]); });
         }
-        if (N_SUMS > 1 && at < n_blocks) {
+        if (N_SUMS<F> > 1 && at < n_blocks) {
             add_block<F, N>(F{ blocks[at] }, inputs, at, sums[0]);
         }
-        unrolled<N>([&](const int i) INLINED { out[i * rows.count + row] = sum(N_SUMS > 1 ? plus_product(sums[0][i], sums[N_SUMS - 1][i], floats(1)) : sums[0][i]); });
+        unrolled<N>([&](const int i) INLINED { out[i * rows.count + row] = sum(N_SUMS<F> > 1 ? plus_product(sums[0][i], sums[N_SUMS<F> - 1][i], floats(1)) : sums[0][i]); });
     }
 }
 

@@ -18,8 +18,9 @@ struct Tile {
 // Shifting signed codes up is cheaper than handing their signs to every input.
 template <typename F> constexpr bool SHIFTED = F::MOST == SIGNED && TAKES_FULL_UNSIGNED_BYTES;
 
+template <typename F> constexpr int PER_BLOCK = F::WIDTH / 32; // vectors of codes
+
 template <typename F> void unpack(const char * const * rows, int64_t first_block, int n_blocks, int part, Tile & tile) {
-    constexpr int PER_BLOCK = F::WIDTH / 32;
     Vec codes[8][8], scales[F::N_SIDES][8], biases[F::N_SIDES][8]; // by vector or side, then by row
     for (int row = 0; row < 8; ++row) {
         for (int at = 0; at < n_blocks; ++at) {
@@ -30,16 +31,16 @@ template <typename F> void unpack(const char * const * rows, int64_t first_block
                     scales[side][row] = as_bits(scale);
                     biases[side][row] = as_bits(bias);
                 } else {
-                    unrolled<PER_BLOCK>([&](const int v) INLINED {
-                        reinterpret_cast<float *>(&tile.scales[at * PER_BLOCK + v][part])[row] = first(scale);
-                        reinterpret_cast<float *>(&tile.biases[at * PER_BLOCK + v][part])[row] = first(bias);
+                    unrolled<PER_BLOCK<F>>([&](const int v) INLINED {
+                        reinterpret_cast<float *>(&tile.scales[at * PER_BLOCK<F> + v][part])[row] = first(scale);
+                        reinterpret_cast<float *>(&tile.biases[at * PER_BLOCK<F> + v][part])[row] = first(bias);
                     });
                 }
             });
-            unrolled<PER_BLOCK>([&](const int v) INLINED { codes[at * PER_BLOCK + v][row] = format.codes(v) ^ bytes(SHIFTED<F> ? 0x80 : 0); });
+            unrolled<PER_BLOCK<F>>([&](const int v) INLINED { codes[at * PER_BLOCK<F> + v][row] = format.codes(v) ^ bytes(SHIFTED<F> ? 0x80 : 0); });
         }
     }
-    for (int v = 0; v < n_blocks * PER_BLOCK; ++v) {
+    for (int v = 0; v < n_blocks * PER_BLOCK<F>; ++v) {
         Vec columns[8];
         unrolled<8>([&](const int row) INLINED { columns[row] = codes[v][row]; });
         transpose(columns);
@@ -55,37 +56,39 @@ template <typename F> void unpack(const char * const * rows, int64_t first_block
     }
 }
 
-// Formats that agree in these share the code.
-template <typename Input, int MOST, int N_SIDES, bool BIASED>
+// For each input, and each vector of rows.
+template <typename Body> INLINE void each(const Body & body) {
+    unrolled<TILE_INPUTS * TILE_VECTORS>([&](const int k) INLINED { body(k / TILE_VECTORS, k % TILE_VECTORS); });
+}
+
+template <int N_SIDES, bool BIASED> INLINE Floats plus_group(Floats value, const Tile & tile, int group, int part, const WideInput * input, Vec dots) {
+    const float total = N_SIDES == 2 ? input->side_totals[group % 2][group / 2] : input->totals[group];
+    return plus_product(BIASED ? plus_product(value, tile.biases[group][part], floats(total)) : value, tile.scales[group][part], to_floats(dots));
+}
+
+template <int N_SIDES, bool BIASED> INLINE Floats plus_group(Floats value, const Tile & tile, int group, int part, const SmallInput * input, Vec dots) {
+    const Floats scaled = tile.scales[group][part] * to_floats(dots);
+    return plus_product(value, BIASED ? plus_product(scaled, tile.biases[group][part], floats(input[group].total)) : scaled, floats(input[group].scale));
+}
+
+// Formats that agree in the first four share the code. The others are not local constants, which MSVC may
+// take for variables inside a lambda.
+template <typename Input, int MOST, int N_SIDES, bool BIASED, bool WIDE = Input::WIDTH == TILE_WIDTH, int STEPS = 8 / N_SIDES, int N_DOTS = BEST_N_DOTS<MOST>>
 void multiply(const Tile & tile, int n_groups, const void * const * packed, int64_t first_input, Floats (*sums)[TILE_VECTORS]) {
-    constexpr bool WIDE = Input::WIDTH == TILE_WIDTH;
-    constexpr int STEPS = 8 / N_SIDES, AT_ONCE = BEST_N_DOTS<MOST>;
-    const auto each = [](const auto & body) INLINED {
-        unrolled<TILE_INPUTS * TILE_VECTORS>([&](const int k) INLINED { body(k / TILE_VECTORS, k % TILE_VECTORS); });
-    };
     const Input * inputs[TILE_INPUTS];
     unrolled<TILE_INPUTS>([&](const int i) INLINED { inputs[i] = static_cast<const Input *>(packed[i]) + first_input; });
     Floats values[TILE_INPUTS][TILE_VECTORS] = {};
     for (int group = 0; group < n_groups; ++group) {
         Vec dots[TILE_INPUTS][TILE_VECTORS] = {};
-        unrolled<STEPS / AT_ONCE>([&](const int round) INLINED {
+        unrolled<STEPS / N_DOTS>([&](const int round) INLINED {
             each([&](const int i, const int part) INLINED {
-                const int8_t * q = (WIDE ? inputs[i]->q + 4 * STEPS * group : inputs[i][group].q) + 4 * AT_ONCE * round;
-                dots[i][part] = plus_dots<MOST, AT_ONCE>(dots[i][part], [&](int k) { return tile.codes[STEPS * group + AT_ONCE * round + k][part]; },
-                                                         [&](int k) { return lanes(read<uint32_t>(q + 4 * k)); });
+                const int8_t * q = (WIDE ? inputs[i]->q + 4 * STEPS * group : inputs[i][group].q) + 4 * N_DOTS * round;
+                dots[i][part] = plus_dots<MOST, N_DOTS>(dots[i][part], [&](int k) { return tile.codes[STEPS * group + N_DOTS * round + k][part]; },
+                                                        [&](int k) { return lanes(read<uint32_t>(q + 4 * k)); });
                 in_order(dots[i][part]);
             });
         });
-        each([&](const int i, const int part) INLINED {
-            Floats & value = values[i][part];
-            if constexpr (WIDE) {
-                const float total = N_SIDES == 2 ? inputs[i]->side_totals[group % 2][group / 2] : inputs[i]->totals[group];
-                value = plus_product(BIASED ? plus_product(value, tile.biases[group][part], floats(total)) : value, tile.scales[group][part], to_floats(dots[i][part]));
-            } else {
-                const Floats scaled = tile.scales[group][part] * to_floats(dots[i][part]);
-                value = plus_product(value, BIASED ? plus_product(scaled, tile.biases[group][part], floats(inputs[i][group].total)) : scaled, floats(inputs[i][group].scale));
-            }
-        });
+        each([&](const int i, const int part) INLINED { values[i][part] = plus_group<N_SIDES, BIASED>(values[i][part], tile, group, part, inputs[i], dots[i][part]); });
     }
     each([&](const int i, const int part) INLINED { sums[i][part] = plus_product(sums[i][part], values[i][part], floats(WIDE ? inputs[i]->scale : 1)); });
 }

@@ -1,14 +1,22 @@
 #pragma once
 
+// INLINE is for functions and INLINED for lambdas.
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) // or compiling takes gigabytes
 #define INLINE inline
 #define INLINED
-#elif defined(_MSC_VER)
+#elif defined(_MSC_VER) && !defined(__clang__)
 #define INLINE __forceinline
-#define INLINED [[msvc::forceinline]]
+#define INLINED
 #else
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
+#endif
+
+// MSVC takes no attribute on a lambda in C++17, so the statement that calls the lambda has it instead.
+#if __has_cpp_attribute(msvc::flatten)
+#define INLINING_CALLS [[msvc::flatten]]
+#else
+#define INLINING_CALLS
 #endif
 
 namespace lh {
@@ -28,7 +36,7 @@ template <typename T> INLINE void keep_in_memory([[maybe_unused]] T & values) {
 template <int N, typename Body> INLINE void unrolled(const Body & body) {
     if constexpr (N > 0) {
         unrolled<N - 1>(body);
-        body(N - 1);
+        INLINING_CALLS body(N - 1);
     }
 }
 

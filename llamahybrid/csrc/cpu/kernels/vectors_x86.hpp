@@ -30,7 +30,7 @@ INLINE void in_order([[maybe_unused]] Vec & sum) {
 
 INLINE Vec bytes(int value) { return { _mm256_set1_epi8(char(value)) }; }
 INLINE Vec lanes(uint32_t value) { return { _mm256_set1_epi32(int(value)) }; }
-template <typename F> INLINE Vec by_lane(F f) { return { _mm256_setr_epi32(int(f(0)), int(f(1)), int(f(2)), int(f(3)), int(f(4)), int(f(5)), int(f(6)), int(f(7))) }; }
+template <typename F> INLINE Vec by_lane(F f) { INLINING_CALLS return { _mm256_setr_epi32(int(f(0)), int(f(1)), int(f(2)), int(f(3)), int(f(4)), int(f(5)), int(f(6)), int(f(7))) }; }
 
 // A broadcast is only a load, and blends run on every port, unlike inserts and gathers.
 template <typename Index> INLINE Vec gather(const uint32_t * table, Index index) {
