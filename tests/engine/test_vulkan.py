@@ -19,12 +19,21 @@ stats = llm.cache_stats()
 text = llm.detokenize(tokens).decode(errors="replace")
 print(json.dumps([tokens, text, stats.hits, stats.misses]))
 """
+COMPARE = """
+import sys
+from support.probe import EXACT, Probe, random_tokens, relative_error
+def logits(**placement):
+    with Probe(sys.argv[1], **EXACT, **placement) as llm:
+        return llm.decode(random_tokens(40))
+print(relative_error(logits(moe_cache_mib=0.7), logits(n_gpu_layers=0, op_offload=False)))
+"""
+LIST_DEVICES = "import ctypes, os; ctypes.CDLL(os.environ['GGML_BACKEND_PATH']).ggml_backend_init()"
 VULKAN = {
     "GGML_BACKEND_PATH": str(ROOT / "build/vulkan/bin/libggml-vulkan.so"),
     "GGML_VK_VISIBLE_DEVICES": "0",
-    "GGML_VK_DISABLE_F16": "1",
-    "GGML_VK_DISABLE_COOPMAT": "1",  # see docs/installation.md
 }
+# For equal tokens: both round F32 to F16.
+FULL_PRECISION = {"GGML_VK_DISABLE_F16": "1", "GGML_VK_DISABLE_COOPMAT": "1"}
 for driver in ROOT.glob("build/vulkan-sdk/share/vulkan/icd.d/lvp*.json"):
     VULKAN["VK_DRIVER_FILES"] = str(driver)
 
@@ -43,15 +52,24 @@ def test_fixtures_give_the_tokens_of_the_cpu(model, op_offload, tiny):
     prompt = "A prompt that is long enough to be sent to the device whole."
     expected = generate(tiny(model), prompt, 24, {})[0]
     tokens, _, hits, misses = generate(
-        tiny(model), prompt, 24, VULKAN, moe_cache_mib=0.7, op_offload=op_offload
+        tiny(model), prompt, 24, VULKAN | FULL_PRECISION, moe_cache_mib=0.7, op_offload=op_offload
     )
     assert tokens == expected
     assert hits > 0 and misses > 0
 
 
+def test_cooperative_matrices_give_the_logits_of_the_cpu(tiny):
+    """This architecture has matrices of fewer rows than a tile."""
+    environment = os.environ | VULKAN
+    assert "matrix cores: KHR_coopmat" in run_python(LIST_DEVICES, env=environment).stderr
+    result = run_python(COMPARE, tiny("qwen35moe"), env=environment, cwd=ROOT / "tests")
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout) < 0.05
+
+
 def test_granite_answers(granite):
     _, text, hits, misses = generate(
-        granite, "The capital of France is", 4, VULKAN, moe_cache_mib=200
+        granite, "The capital of France is", 4, VULKAN | FULL_PRECISION, moe_cache_mib=200
     )
     assert "Paris" in text
     assert hits > 0 and misses > 0
