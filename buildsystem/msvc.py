@@ -1,7 +1,7 @@
 """Lets Ninja find MSVC outside a developer prompt.
 
 CMake's usual generator on Windows compiles CUDA only through a Visual Studio extension, which
-NVIDIA's wheels lack.
+NVIDIA's wheels lack. It cannot use ROCm's compiler, and fails on the long paths of Vulkan's build.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import subprocess
 from collections.abc import MutableMapping
 from pathlib import Path
 
-from buildsystem.cuda import RefusalError
+from buildsystem.choice import RefusalError
 
 TOOLS = "Microsoft.VisualStudio.Component.VC.Tools.x86.x64"
 
@@ -34,7 +34,7 @@ def _setup_script(environment: MutableMapping[str, str]) -> Path:
     )
     if not found:
         raise RefusalError(
-            "nvcc needs Microsoft's compiler: install Visual Studio Build Tools, "
+            "a build for the GPU needs Microsoft's compiler: install Visual Studio Build Tools, "
             "with 'Desktop development with C++'"
         )
     return Path(found, "VC/Auxiliary/Build/vcvars64.bat")

@@ -17,6 +17,11 @@ if (GGML_CUDA)
         set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")  # nvcc would take the path's gcc, whatever CXX says
     endif()
     find_package(CUDAToolkit REQUIRED)
+    # buildsystem/cuda.py passes these over, unless the user names one.
+    if (CUDAToolkit_VERSION MATCHES "^13\\.2\\.(51|78)$")
+        message(FATAL_ERROR " llamahybrid: nvcc ${CUDAToolkit_VERSION} makes code with which some quants write gibberish: "
+            "name no toolkit, so that the build takes NVIDIA's wheels, or install CUDA 13.2.2 or later.")
+    endif()
     if (NOT CMAKE_CUDA_COMPILER)
         set(CMAKE_CUDA_COMPILER "${CUDAToolkit_NVCC_EXECUTABLE}" CACHE FILEPATH "")
     endif()

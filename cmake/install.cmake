@@ -37,6 +37,18 @@ if (TARGET ggml-cuda)
     install(FILES "${PROJECT_BINARY_DIR}/cuda-architectures.txt" DESTINATION ${backends} COMPONENT llamahybrid)
 endif()
 
+# Windows has no RPATH, so the package is told where the toolkit's DLLs are.
+if (WIN32 AND TARGET ggml-hip)
+    cmake_path(GET CMAKE_CXX_COMPILER PARENT_PATH programs_of_toolkit)
+elseif (WIN32 AND TARGET ggml-cuda AND NOT LLAMAHYBRID_CUDA_WHEELS)
+    set(programs_of_toolkit "${CUDAToolkit_BIN_DIR}")
+endif()
+if (programs_of_toolkit)
+    cmake_path(GET programs_of_toolkit PARENT_PATH toolkit)
+    file(WRITE "${PROJECT_BINARY_DIR}/toolkit-folder.txt" "${toolkit}\n")
+    install(FILES "${PROJECT_BINARY_DIR}/toolkit-folder.txt" DESTINATION ${backends} COMPONENT llamahybrid)
+endif()
+
 # A plug-in fits only the ggml that it was built with, so both sides carry the pin.
 install(FILES vendor/pin.json DESTINATION ${layer} COMPONENT llamahybrid)
 install_licence(llama.cpp "${LLAMA_DIR}/LICENSE")

@@ -10,10 +10,11 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llamahybrid._native import nvidia
+from llamahybrid._native import dll_folders, nvidia
 from llamahybrid._native.library import LIBRARY_FOLDER, ffi, lib, with_native_errors
 
 PLUGINS = ("cuda", "vulkan")  # the faster first; with both loaded, one card would count twice
+GPU_BACKENDS = ("CUDA", "HIP", "VULKAN")
 
 
 @dataclass(frozen=True)
@@ -36,15 +37,6 @@ def _in_folder(folder: Path) -> list[Backend]:
     pattern = re.compile(r"(?:lib)?ggml-([a-z]+)[\w.-]*\.(?:so|dll)")
     names = filter(None, map(pattern.fullmatch, sorted(path.name for path in folder.iterdir())))
     return [Backend(name[1].upper(), folder / name[0]) for name in names]
-
-
-def _let_windows_find_cublas() -> None:
-    """For this process, and through the path for the server. Linux has it in the RPATH."""
-    if sys.platform == "win32":
-        for root in _folders_of("nvidia"):
-            if (folder := root / "cu13/bin/x86_64").is_dir():
-                os.add_dll_directory(str(folder))
-                os.environ["PATH"] += f"{os.pathsep}{folder}"
 
 
 def _unbuilt_card(backend: Backend) -> str | None:
@@ -73,7 +65,7 @@ def _unbuilt_card(backend: Backend) -> str | None:
 
 def _unload_if_useless(backend: Backend) -> Backend:
     if backend.problem:
-        lib.lh_unload_backend(backend.name.encode())
+        lib.lh_unload_backend(b"ROCm" if backend.name == "HIP" else backend.name.encode())
     return backend
 
 
@@ -82,6 +74,8 @@ def _tried(backend: Backend) -> Backend:
     if backend.is_plugin and pins[0].read_bytes().split() != pins[1].read_bytes().split():
         return replace(backend, problem="it is the plug-in of another release of llamahybrid")
     try:
+        if sys.platform == "win32":
+            dll_folders.add(dll_folders.needed(backend.path, _folders_of("nvidia")))
         ctypes.CDLL(str(backend.path))  # ggml's loader gives no reason, and ignores DLL directories
         with with_native_errors(OSError):
             if not lib.lh_load_gpu_backend(os.fsencode(backend.path)):
@@ -92,10 +86,8 @@ def _tried(backend: Backend) -> Backend:
 
 
 def _load() -> list[Backend]:
-    _let_windows_find_cublas()
     found = [
-        _tried(each) if each.name.lower() in PLUGINS else each
-        for each in _in_folder(LIBRARY_FOLDER)
+        _tried(each) if each.name in GPU_BACKENDS else each for each in _in_folder(LIBRARY_FOLDER)
     ]
     lib.lh_load_backends(os.fsencode(LIBRARY_FOLDER))
     for backend in found:

@@ -6,18 +6,14 @@ import os
 import shutil
 from collections.abc import Sequence
 
-from llamahybrid._native import backends, devices, nvidia
-from llamahybrid._planning.hardware import SYSTEM
+from llamahybrid._native import backends, devices, nvidia, pci_gpus, vulkan_tools
 
-PCI_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}
+REINSTALL = "install llamahybrid again with --force-reinstall --no-cache-dir"
 
 
 def gpu_vendor() -> str | None:
     """By what the system says, whatever this build can use."""
-    if shutil.which("nvidia-smi"):
-        return "NVIDIA"
-    found = {path.read_text().strip() for path in SYSTEM.glob("sys/class/drm/card*/device/vendor")}
-    return next((name for code, name in PCI_VENDORS.items() if code in found), None)
+    return "NVIDIA" if shutil.which("nvidia-smi") else next(iter(pci_gpus.vendors()), None)
 
 
 def unused_gpu(gpus: Sequence[devices.Gpu]) -> str | None:
@@ -25,18 +21,31 @@ def unused_gpu(gpus: Sequence[devices.Gpu]) -> str | None:
     problems = backends.problems()
     if gpus:
         slower = "CUDA" in problems and gpus[0].name.startswith("Vulkan")
-        return f"running on Vulkan, as {_cuda_obstacle(problems['CUDA'])}" if slower else None
+        is_loss = slower and gpu_vendor() not in ("AMD", "Intel")
+        return f"running on Vulkan, as {_cuda_obstacle(problems['CUDA'])}" if is_loss else None
     vendor = gpu_vendor()
-    if "CUDA" in problems or (vendor == "NVIDIA" and not problems):
+    if vendor not in ("AMD", "Intel") and ("CUDA" in problems or (vendor and not problems)):
         return f"running on the CPU, as {_cuda_obstacle(problems.get('CUDA'))}"
-    if problems:
+    if "HIP" in problems:
+        return f"running on the CPU, as ROCm fails ({problems['HIP']}): {_rocm_cure()}"
+    if "VULKAN" in problems:
         return (
             f"running on the CPU, as Vulkan fails ({problems['VULKAN']}): install the GPU's driver"
         )
-    return vendor and (
-        f"this build cannot use the {vendor} GPU: install the Vulkan SDK, "
-        'then llamahybrid again with CMAKE_ARGS="-DGGML_VULKAN=ON"'
-    )
+    if not vendor:
+        return None
+    cure = REINSTALL
+    if not vulkan_tools.find():
+        command = vulkan_tools.install_command(vendor)
+        cure = f"get Vulkan's build tools with `{command}`, then {cure}"
+    return f"running on the CPU, as this build cannot use the {vendor} GPU: {cure}"
+
+
+def _rocm_cure() -> str:
+    device = pci_gpus.SYSTEM / "dev/kfd"
+    if device.exists() and not os.access(device, os.R_OK | os.W_OK):
+        return "run `sudo usermod -aG render,video $USER`, and log in again"
+    return f"install the GPU's driver, or if ROCm has changed, {REINSTALL}"
 
 
 def _cuda_obstacle(problem: str | None) -> str:
@@ -53,5 +62,5 @@ def _cuda_obstacle(problem: str | None) -> str:
         return "CUDA_VISIBLE_DEVICES hides the GPU: unset it"
     return nvidia.obstacle(cards) or (
         (f"the CUDA backend is of no use ({problem})" if problem else "this build has no CUDA")
-        + f": install llamahybrid again with --force-reinstall --no-cache-dir, which builds for the {cards[0].name}"
+        + f": {REINSTALL}, which builds for the {cards[0].name}"
     )

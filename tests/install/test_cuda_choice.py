@@ -9,7 +9,7 @@ import pytest
 from support import ROOT
 from support.nvidia import write_nvidia_smi
 
-from buildsystem import backend, cuda, cuda_wheels
+from buildsystem import backend, cuda, cuda_wheels, gpu
 from llamahybrid._native import backends
 from llamahybrid._planning.gpu_advice import unused_gpu
 from llamahybrid._planning.machine import Machine
@@ -17,23 +17,7 @@ from llamahybrid._planning.machine import Machine
 OLD_CARD = {"name": "GeForce GTX 1070", "capability": "6.1"}
 OLD_DRIVER = {"driver": "551.23"}
 
-
-@pytest.fixture(autouse=True)
-def bare_machine(tmp_path, monkeypatch):
-    for name in ("CMAKE_ARGS", "CUDA_PATH", "CUDACXX", "CUDAToolkit_ROOT", "CUDA_VISIBLE_DEVICES"):
-        monkeypatch.delenv(name, raising=False)
-    found = shutil.which
-    monkeypatch.setattr(
-        shutil,
-        "which",
-        lambda name, **more: (
-            found(tmp_path / "bin" / os.path.basename(name))  # noqa: PTH119
-            if name.endswith(("nvcc", "nvidia-smi"))
-            else found(name, **more)
-        ),
-    )
-    (tmp_path / "bin").mkdir()
-    monkeypatch.chdir(ROOT)
+pytestmark = pytest.mark.usefixtures("bare_machine")
 
 
 @pytest.fixture
@@ -46,9 +30,16 @@ def toolkit(tmp_path):
     (tmp_path / "include").mkdir()
     for header in ("cublas_v2.h", "nvml.h"):
         (tmp_path / "include" / header).touch()
-    (nvcc := tmp_path / "bin/nvcc").write_text("#!/bin/sh\necho release 12.4, sm_61 sm_89\n")
-    nvcc.chmod(0o755)
-    return nvcc
+    return write_nvcc(tmp_path / "bin/nvcc", "12.4.131")
+
+
+def write_nvcc(path, version):
+    release = version.rpartition(".")[0]
+    path.write_text(
+        f"#!/bin/sh\necho Cuda compilation tools, release {release}, V{version} sm_61 sm_89\n"
+    )
+    path.chmod(0o755)
+    return path
 
 
 def downloads():
@@ -58,24 +49,40 @@ def downloads():
 
 
 def test_a_machine_without_nvidia_downloads_none_of_it():
-    assert downloads() == [] and cuda.choose({}).defines["GGML_CUDA"] == "OFF"
+    assert downloads() == [] and gpu.choose({}).defines["GGML_CUDA"] == "OFF"
 
 
 def test_a_driver_alone_gets_the_wheels_and_its_cards_code(card):
     card(capability="12.0")
     assert downloads() == cuda_wheels.TO_BUILD + cuda_wheels.TO_RUN
-    assert cuda.choose({}).defines[cuda.ARCHITECTURES] == "120-real"
+    assert gpu.choose({}).defines[cuda.ARCHITECTURES] == "120-real"
 
 
 @pytest.mark.parametrize("facts", [{}, OLD_CARD, OLD_DRIVER])
 def test_a_system_toolkit_wins(facts, card, toolkit):
     card(**facts)
-    assert downloads() == [] and cuda.choose({}).defines["CMAKE_CUDA_COMPILER"] == str(toolkit)
+    assert downloads() == [] and gpu.choose({}).defines["CMAKE_CUDA_COMPILER"] == str(toolkit)
 
 
 def test_a_toolkit_that_lacks_the_card_is_passed_over_aloud(card, toolkit):
     card(capability="12.0")
-    assert (choice := cuda.choose({})).uses_wheels and str(toolkit) in choice.reason
+    assert (choice := gpu.choose({})).uses_wheels and str(toolkit) in choice.reason
+
+
+@pytest.mark.parametrize("version", ["13.1.115", "13.2.51", "13.2.78", "13.2.86"])
+def test_an_nvcc_that_miscompiles_is_passed_over_aloud(version, card, toolkit):
+    card()
+    write_nvcc(toolkit, version)
+    choice, is_bad = gpu.choose({}), version in ("13.2.51", "13.2.78")
+    assert bool(downloads()) == choice.is_warning == (f"is {version}" in choice.reason) == is_bad
+
+
+@pytest.mark.parametrize("version", [*cuda.MISCOMPILING, "13.2.86"])
+def test_such_an_nvcc_is_refused_if_the_user_names_it(version, tmp_path):
+    (tmp_path / "FindCUDAToolkit.cmake").write_text(f"set(CUDAToolkit_VERSION {version})")
+    command = ["cmake", "-DGGML_CUDA=ON", f"-DCMAKE_MODULE_PATH={tmp_path}", "-P"]
+    result = subprocess.run([*command, ROOT / "cmake/cuda.cmake"], capture_output=True, text=True)
+    assert bool(result.returncode) == ("gibberish" in result.stderr) == (version != "13.2.86")
 
 
 @pytest.mark.parametrize(
