@@ -41,7 +41,7 @@ jobs:
         os: [ubuntu-24.04, windows-2022]
         part: [core, cuda, vulkan]
         include:
-          - { os: macos-14, part: core } # with Metal built in
+          - { os: macos-15, part: core } # with Metal built in
     runs-on: ${{ matrix.os }}
     timeout-minutes: 350
     steps:
