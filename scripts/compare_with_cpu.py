@@ -1,7 +1,13 @@
-"""gpu-check's check: the hybrid cache on this GPU may stray from the CPU no further than llama.cpp does."""
+"""gpu-check's check of the hybrid cache on this GPU against the CPU.
+
+In full precision the logits must be the CPU's. With the GPU's usual rounding, they may stray no
+further than llama.cpp's own do.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -11,12 +17,18 @@ import numpy as np
 from support import fixtures
 from support.probe import EXACT, Probe, mean_kl, random_tokens, relative_error
 
+from devtools.synthetic import write_model
 from llamahybrid._native import devices, kernels
 from llamahybrid._tools.bench.runs import sample_tokens
 
 CPU = {"n_gpu_layers": 0, "op_offload": False}
 # Sizes on both sides of every threshold at which a backend changes its kernels.
 SIZES = [70, *[1] * 24, 2, 3, 4, 5, 8, 9, 16, 31, 40, 1, 1]
+F32_MODELS = ("qwen35moe", "qwen3moe", "gpt-oss", "merged", "scaled")
+# ggml-cuda has a TF32 kernel that no variable turns off. It takes only multiples of 32.
+ODD_SIZES = {"width": 72, "head_size": 40}
+# Relative errors. Without them, a fault that llama.cpp shares would pass.
+EXACT_LIMIT, ROUNDED_LIMIT = 5e-5, 0.15
 
 
 def logits(path: Path, tokens: list[int] | None, **arguments: Any) -> tuple[Any, Any]:
@@ -27,7 +39,12 @@ def logits(path: Path, tokens: list[int] | None, **arguments: Any) -> tuple[Any,
 
 
 def compare(
-    path: Path, cache_mib: float, *, exact: bool, tokens: list[int] | None = None
+    path: Path,
+    cache_mib: float,
+    *,
+    exact: bool,
+    tokens: list[int] | None = None,
+    limit: float = math.inf,
 ) -> list[dict[str, Any]]:
     common = EXACT if exact else {"flash_attn": True}
     distance, floor = (relative_error, 1e-5) if exact else (mean_kl, 1e-4)
@@ -38,18 +55,19 @@ def compare(
     common = common | {"moe_cache_mib": cache_mib}
     stock = distance(logits(path, tokens, moe_cache_hybrid=False, **common)[0], expected)
     floor += 2 * distance(other, expected)
+    limit = min(limit, 2 * stock + floor)
     rows = []
     for way in ({}, {"use_mmap": True}, {"op_offload": False}):  # for a prompt's experts
         found, stats = logits(path, tokens, moe_cache_hybrid=True, **way, **common)
         hybrid = distance(found, expected)
-        passed = hybrid <= 2 * stock + floor and stats.hits > 0 and stats.misses > 0
+        passed = hybrid <= limit and stats.hits > 0 and stats.misses > 0
         facts = {"model": path.name, **way, "measure": distance.__name__}
         rows.append(
             facts
             | {
                 "hybrid": hybrid,
                 "upload_cache": stock,
-                "floor": floor,
+                "limit": limit,
                 "hit_rate": stats.hit_rate,
                 "passed": passed,
             }
@@ -58,16 +76,28 @@ def compare(
     return rows
 
 
-def check(model: str, cache_mib: float) -> dict[str, Any]:
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        for name in ("qwen35moe", "qwen3moe", "gpt-oss", "merged", "scaled", "mixed-types"):
-            exact = name != "mixed-types"
-            path = fixtures.write(name, Path(folder))
-            rows += compare(
-                path, 0.7 if exact else 6, exact=exact, tokens=random_tokens(sum(SIZES))
-            )
-    rows += compare(Path(model), cache_mib, exact=False)
+def verdict(rows: list[dict[str, Any]]) -> dict[str, Any]:
     names = [gpu.description for gpu in devices.local_gpus()]
     facts = {"kind": devices.kind_of_figures(), "devices": names}
     return facts | {"passed": all(row["passed"] for row in rows), "rows": rows}
+
+
+def check_exactly() -> dict[str, Any]:
+    """In a process that has gpu_check.FULL_PRECISION among its variables."""
+    rows, tokens = [], random_tokens(sum(SIZES))
+    with tempfile.TemporaryDirectory() as folder:
+        for name in F32_MODELS:
+            path = Path(folder, f"{name}-exact.gguf")
+            write_model(path, dataclasses.replace(fixtures.SHAPES[name], **ODD_SIZES))
+            rows += compare(path, 0.8, exact=True, tokens=tokens, limit=EXACT_LIMIT)
+    return verdict(rows)
+
+
+def check(model: str, cache_mib: float) -> dict[str, Any]:
+    rows, tokens = [], random_tokens(sum(SIZES))
+    with tempfile.TemporaryDirectory() as folder:
+        for name in F32_MODELS:
+            path = fixtures.write(name, Path(folder))
+            rows += compare(path, 0.7, exact=True, tokens=tokens, limit=ROUNDED_LIMIT)
+        rows += compare(fixtures.write("mixed-types", Path(folder)), 6, exact=False, tokens=tokens)
+    return verdict(rows + compare(Path(model), cache_mib, exact=False))

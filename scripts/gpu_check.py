@@ -8,6 +8,7 @@ build/gpu-kit. That machine needs Python, CMake, a C++ compiler and the GPU's to
 from __future__ import annotations
 
 import argparse
+import ast
 import contextlib
 import json
 import os
@@ -29,20 +30,16 @@ USERS_VRAM_MIB, USERS_THREADS, RESIDENT_SHARE = 8192, 8, 0.17
 SHAPE_SHARE = 12 / 40  # of Qwen3.6's layers, in the generated model
 STEP_MINUTES = 9
 FUSION_SHOWS = 1.02  # the GPU's time without fusion, over that with it
-BUILD_NEEDS = ["scikit-build-core>=1.2", "patch-ng"]
-# What a chat or a benchmark imports; the hub's client and its many needs are left out.
-RUN_NEEDS = [
-    "blake3",
-    "cffi",
-    "numpy",
-    "platformdirs",
-    "psutil",
-    "rich",
-    "diskcache",
-    "jinja2",
-    "typing-extensions",
-    "gguf",
-]
+# pip download judges a package's needs by its own Python, whichever it downloads for.
+PYTHON_3_10_NEEDS = ["exceptiongroup", "tomli"]
+# Turns off what rounds an F32 matrix to fewer bits: TF32, F16 and cooperative matrices.
+FULL_PRECISION = {
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "GGML_CUDA_CUBLAS_COMPUTE_TYPE": "f32",
+    "GGML_VK_DISABLE_F16": "1",
+    "GGML_VK_DISABLE_COOPMAT": "1",
+    "GGML_VK_DISABLE_COOPMAT2": "1",
+}
 UNBUILT = re.compile(
     r"^src/(examples|docs|vendor/llama\.cpp/(models|tests|examples|conversion|gguf-py))(/|$)"
 )
@@ -52,6 +49,12 @@ ENVIRONMENT = os.environ | {
     "CCACHE_BASEDIR": str(ROOT),
     "CCACHE_NOHASHDIR": "1",
 }
+
+
+def requirements(key: str) -> list[str]:
+    """A list of pyproject.toml's. Python 3.10 has no parser for TOML, and nothing is installed yet."""
+    text = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
+    return list(ast.literal_eval(re.findall(rf"(?ms)^{key} = (\[.*?\])$", text)[0]))
 
 
 def python(*arguments: object, log: str, minutes: float | None = None, **variables: str) -> bool:
@@ -77,10 +80,12 @@ def python(*arguments: object, log: str, minutes: float | None = None, **variabl
 
 def pack(args: argparse.Namespace) -> None:
     shutil.rmtree(KIT, ignore_errors=True)
-    python("-m", "pip", "install", "--upgrade", "--target", PACKAGES, *BUILD_NEEDS, log="pack.log")
+    to_build = requirements("requires")
+    python("-m", "pip", "install", "--upgrade", "--target", PACKAGES, *to_build, log="pack.log")
     python(ROOT / "scripts/upstream.py", "prepare", log="pack.log")
     target = ["--only-binary=:all:", "--python-version", args.python_version]
-    python("-m", "pip", "download", *target, "-d", KIT, *BUILD_NEEDS, *RUN_NEEDS, log="pack.log")
+    needs = [*to_build, *requirements("dependencies"), *PYTHON_3_10_NEEDS]
+    python("-m", "pip", "download", *target, "-d", KIT, *needs, log="pack.log")
     with tarfile.open(KIT / "upstream.tar.gz", "w:gz") as tar:
         for name in ("src", "pristine", "state.json"):
             tar.add(
@@ -96,7 +101,13 @@ def build(args: argparse.Namespace) -> None:
     offline = ["--no-index", "--find-links", str(KIT)] if KIT.exists() else []
     if KIT.exists() and not (ROOT / "vendor/src").exists():
         shutil.unpack_archive(KIT / "upstream.tar.gz", ROOT / "vendor")
-    python(*install, *offline, *BUILD_NEEDS, *RUN_NEEDS, log="build.log")
+    python(
+        *install,
+        *offline,
+        *requirements("requires"),
+        *requirements("dependencies"),
+        log="build.log",
+    )
     ours = [
         "--no-index",
         "--no-deps",
@@ -149,8 +160,13 @@ def results(name: str) -> dict[str, Any]:
 
 
 def check(args: argparse.Namespace) -> None:
-    on_gpu("check", args)
-    if not results("check").get("passed"):  # the speed of wrong answers is of no interest
+    on_gpu("exact", args, **FULL_PRECISION)  # apart, as a backend reads these once
+    on_gpu("check", args, "rounded")
+    exact, rounded = results("exact"), results("rounded")
+    found = rounded | {"rows": exact.get("rows", []) + rounded.get("rows", [])}
+    found["passed"] = bool(exact.get("passed") and rounded.get("passed"))
+    (WORK / "check.json").write_text(json.dumps(found))
+    if not found["passed"]:  # the speed of wrong answers is of no interest
         report(args)
 
 

@@ -41,6 +41,10 @@ def hold_vram(mib: int) -> None:
             sys.exit(f"cannot hold {gpus[0].name} to {mib} MiB")
 
 
+def exact(_: argparse.Namespace) -> dict[str, Any]:
+    return compare_with_cpu.check_exactly()
+
+
 def check(args: argparse.Namespace) -> dict[str, Any]:
     return compare_with_cpu.check(args.model, args.expert_mib)
 
@@ -91,7 +95,7 @@ def bench(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def main() -> None:
-    steps = {step.__name__: step for step in (check, latencies, decode, graphs, bench)}
+    steps = {step.__name__: step for step in (exact, check, latencies, decode, graphs, bench)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=steps)
     parser.add_argument("model")
