@@ -247,11 +247,8 @@ def install_python_layer(destination: Path) -> None:
         (r"^(\s*)from llama_cpp\b", rf"\1from {private}"),
         (r"lib\{lib_base_name\}", "libllamahybrid-{lib_base_name}"),
         (r'f"\{lib_base_name\}\.dll', 'f"llamahybrid-{lib_base_name}.dll'),
-        # This raises for a folder that is gone, as after a toolkit has been removed.
-        (
-            r'if "(CUDA|HIP)_PATH" in os.environ',
-            r'if os.path.isdir(os.environ.get("\1_PATH", "?") + "/lib")',
-        ),
+        # These raise once a toolkit has been removed. _native/dll_folders.py does their job.
+        (r'^ *if "(CUDA|HIP)_PATH" in os.environ:\n( *os.add_dll_directory.*\n)+', ""),
         # These would point the layer at a stock library, whose structs and calls differ.
         (r'"(LLAMA|MTMD|LLAVA)_CPP_LIB(_PATH)?"', r'"LLAMAHYBRID_\1_LIB\2"'),
     ]

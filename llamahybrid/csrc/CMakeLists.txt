@@ -18,7 +18,10 @@ function(llamahybrid_target target)
         "${LLAMA_DIR}/include" "${LLAMA_DIR}/src" "${LLAMA_DIR}/ggml/include" "${LLAMA_DIR}/ggml/src")
     set_target_properties(${target} PROPERTIES
         POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden COMPILE_WARNING_AS_ERROR ${LLAMAHYBRID_WERROR})
-    if (NOT MSVC)
+    if (MSVC)  # whose defaults are not standard C++
+        target_compile_options(${target} PRIVATE /permissive- /Zc:lambda /Zc:__cplusplus /utf-8 /bigobj)
+        target_compile_definitions(${target} PRIVATE NOMINMAX= _CRT_SECURE_NO_WARNINGS)
+    else()
         target_compile_options(${target} PRIVATE -Wall -Wextra -Wpedantic)
     endif()
 endfunction()

@@ -4,6 +4,8 @@
 
 #include "common.h"
 
+#include <stdexcept>
+
 namespace lh {
 
 // llama.cpp writes to `temporary()`. The file gets its name only when it is whole.
