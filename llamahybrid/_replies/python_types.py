@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import inspect
+import json
 from typing import Any
+
+from llamahybrid._replies import schemas
 
 
 def _schema(described: Any) -> dict[str, Any]:
     import pydantic  # slow to import
 
+    from llamahybrid._replies.pydantic_schemas import ValidatedSchemas
+
     try:
-        return pydantic.TypeAdapter(described).json_schema()
+        return pydantic.TypeAdapter(described).json_schema(schema_generator=ValidatedSchemas)
     except (pydantic.PydanticUserError, NameError) as error:
         cause = str(error).splitlines()[0]
         raise TypeError(f"Pydantic has no schema for {described!r}: {cause}") from error
 
 
+def _enforceable_schema(described: Any) -> dict[str, Any]:
+    schema = _schema(described)
+    schemas.check_bare(json.dumps(schema), f"the schema of {described.__name__}")
+    return schema
+
+
 def response_format(given: Any) -> Any:
     if not isinstance(given, type):
         return given
-    return {
-        "type": "json_schema",
-        "json_schema": {"name": given.__name__, "schema": _schema(given)},
-    }
+    schema = _enforceable_schema(given)
+    return {"type": "json_schema", "json_schema": {"name": given.__name__, "schema": schema}}
 
 
 def tool(given: Any) -> Any:
@@ -42,4 +51,7 @@ def tool(given: Any) -> Any:
 
 
 def tool_choice(given: Any) -> Any:
-    return {"type": "function", "function": {"name": given.__name__}} if callable(given) else given
+    if not callable(given):
+        return given
+    _enforceable_schema(given)
+    return {"type": "function", "function": {"name": given.__name__}}

@@ -2,12 +2,14 @@
 
 import json
 import re
+import time
 
 import jsonschema
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.chats import NO_THINKING, QUESTION, calls_in, formatted, named, object_of, tool
+from support.schema_cases import ORDINARY
 from support.scripted import GREEDY, message_of, saying
 
 from llamahybrid import Llama, LlamaGrammar
@@ -34,7 +36,7 @@ ONLY_ASCII = {"logit_bias": dict.fromkeys(range(128, 256), -100)}
 
 @pytest.fixture(scope="module")
 def llm(tiny):
-    with Llama(tiny("qwen-bytes"), verbose=False, n_ctx=4096, n_threads=1, draft=None) as model:
+    with Llama(tiny("qwen-bytes"), verbose=False, n_ctx=8192, n_threads=1, draft=None) as model:
         yield model
 
 
@@ -42,6 +44,49 @@ def allows(llm, schema, text):
     grammar = LlamaGrammar.from_json_schema(json.dumps(schema))
     choice = llm("a", grammar=grammar, **saying(llm, text))["choices"][0]
     return (choice["text"], choice["finish_reason"]) == (text, "stop")
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+def test_a_schema_allows_its_values_and_no_others(name, llm):
+    schema, good, bad = ORDINARY[name]
+    assert [text for text in good + bad if allows(llm, schema, text)] == good
+
+
+@pytest.mark.parametrize(("count", "allowed"), [(2000, True), (2001, False)])
+@pytest.mark.extended
+def test_a_long_array_is_counted(count, allowed, llm):
+    assert allows(llm, ORDINARY["many items"][0], "[" + ",".join("0" * count) + "]") == allowed
+
+
+@pytest.mark.parametrize(("length", "allowed"), [(2000, True), (2084, False)])
+def test_a_long_string_is_counted_beside_a_format(length, allowed, llm):
+    schema = {"type": "string", "format": "uri", "maxLength": 2083}
+    assert allows(llm, schema, json.dumps("http://a.org/".ljust(length, "x"))) == allowed
+
+
+def test_a_character_has_one_spelling_in_utf8(llm):
+    grammar = LlamaGrammar.from_json_schema('{"maxLength": 1}')
+    overlong = [ord('"'), 0xE0, 0x82, 0x80, ord('"')]
+    said = saying(llm, overlong) | {"max_tokens": 30}
+    assert len(json.loads(llm("a", grammar=grammar, **said)["choices"][0]["text"])) == 1
+
+
+def test_many_tools_with_long_strings_are_prepared_quickly(llm):
+    text = object_of(s={"type": "string", "maxLength": 1000})
+    tools = [tool(f"f{number}", text, strict=True) for number in range(20)]
+    start = time.process_time()
+    result = llm.create_chat_completion(QUESTION, tools=tools, max_tokens=1)
+    assert result["usage"]["completion_tokens"] == 1 and time.process_time() - start < 8
+
+
+def test_a_tool_with_alternatives_beside_its_parameters(llm):
+    schema = ORDINARY["one or the other"][0]
+    result = llm.create_chat_completion(
+        QUESTION, tools=[tool("f", schema)], tool_choice=named("f"), seed=0, **WILD
+    )
+    jsonschema.validate(calls_in(message_of(result))[0][1], schema)
+    with pytest.raises(ValueError, match="combinations of its parameters"):
+        llm.create_chat_completion(QUESTION, tools=[tool("f", schema, strict=True)])
 
 
 @pytest.mark.parametrize("value", VALUES, ids=json.dumps)
@@ -141,7 +186,7 @@ def test_other_spellings_of_a_schema_are_read(schema, good, bad, llm):
 
 def test_what_no_grammar_holds_is_a_hint_where_it_is_not_strict(llm):
     schema = object_of(
-        v={"type": "string", "pattern": r"\bx", "maxLength": 300}, w={"multipleOf": 2}
+        v={"type": "string", "pattern": r"\bx", "maxLength": 300}, w={"multipleOf": 0.01}
     )
     for options in (
         {"tools": [tool("f", schema)]},
@@ -153,7 +198,7 @@ def test_what_no_grammar_holds_is_a_hint_where_it_is_not_strict(llm):
             ]
             == 3
         )
-    with pytest.warns(RuntimeWarning, match="v/pattern"):
+    with pytest.raises(ValueError, match=r"v/pattern.*leave it out$"):
         LlamaGrammar.from_json_schema(json.dumps(schema))
 
 
@@ -181,4 +226,13 @@ def test_a_chat_format_uses_the_same_converter(load):
     )
     assert re.fullmatch(r'"\d\d"', message_of(result)["content"])
     with pytest.raises(ValueError, match="multipleOf"):
-        llm.create_chat_completion(QUESTION, response_format=formatted({"multipleOf": 3}))
+        llm.create_chat_completion(QUESTION, response_format=formatted({"multipleOf": 0.3}))
+    hint = {"pattern": r"^\d{2}$", "contains": {}}
+    result = llm.create_chat_completion(
+        QUESTION, response_format=formatted(hint, strict=False), **WILD
+    )
+    assert re.fullmatch(r'"\d\d"', message_of(result)["content"])
+    with pytest.raises(ValueError, match="the tool f at #/properties/v/contains"):
+        llm.create_chat_completion(
+            QUESTION, tools=[tool("f", object_of(v=hint))], tool_choice=named("f")
+        )

@@ -1,19 +1,16 @@
 #pragma once
 
+#include "grammar/budget.hpp"
+
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
-#include <stdexcept>
 #include <string>
-#include <tuple>
+#include <unordered_map>
 #include <vector>
 
 namespace lh {
-
-// What a grammar cannot hold. Callers refuse the request or, where a schema is only a hint, go without.
-struct BeyondGrammar : std::invalid_argument {
-    using std::invalid_argument::invalid_argument;
-};
 
 using CharRanges = std::vector<std::pair<uint32_t, uint32_t>>; // of code points, both ends included
 using AddRule = std::function<std::string(const std::string & name, const std::string & rule)>;
@@ -21,6 +18,15 @@ constexpr uint32_t LAST_CHAR = 0x10FFFF;
 constexpr int UNBOUNDED = -1;
 
 CharRanges other_chars(CharRanges ranges);
+
+// A DFA without dead ends. It starts in its first state, and has none if no text matches.
+struct Automaton {
+    struct State {
+        std::vector<std::pair<CharRanges, int>> moves;
+        int shortest = UNBOUNDED, longest = UNBOUNDED; // of the texts that may follow
+    };
+    std::vector<State> states;
+};
 
 // Regular expressions with intersection and complement, so that a pattern, a lookahead and a length
 // can hold at once. Equal expressions share an id, which makes their derivatives the states of a DFA.
@@ -37,31 +43,43 @@ class Regexes {
     Id negate(Id inner);
     Id repeat(Id inner, int least, int most);
     Id any_text(int least = 0, int most = UNBOUNDED) { return repeat(chars({ { 0, LAST_CHAR } }), least, most); }
+    Id multiples_of(int divisor) { return intern(Kind::remainder, { divisor, 0 }); } // in decimal digits
 
-    // Adds GBNF rules that have no dead end, and returns the name of the first.
-    std::string to_grammar(Id start, Spelling spelling, const std::string & name, const AddRule & add_rule);
+    bool matches(Id id, const std::string & text);
+    const Automaton & automaton(Id start);
+
+    // Adds GBNF rules that have no dead end, and returns the name of one for the whole text. A length costs far less
+    // as `max_length` than as a part of the expression.
+    std::string to_grammar(Id start, Spelling spelling, const std::string & name, const AddRule & add_rule, int max_length = UNBOUNDED);
+
+    Budget budget;
+    std::map<std::pair<std::string, bool>, Id> parsed; // parse_pattern's results
 
   private:
-    enum class Kind { chars, sequence, any_of, all_of, negation, repeat };
+    enum class Kind { chars, empty, pair, any_of, all_of, negation, repeat, remainder };
+    using Moves = std::vector<std::pair<uint32_t, Id>>; // the derivative for the characters up to each of these
     struct Node {
         Kind kind;
-        std::vector<Id> parts = {};
-        CharRanges ranges = {};
-        int least = 0, most = 0;
-        bool operator<(const Node & other) const {
-            return std::tie(kind, parts, ranges, least, most) < std::tie(other.kind, other.parts, other.ranges, other.least, other.most);
-        }
+        std::vector<int> items; // ids; but the ends of ranges, a repeat's counts after its id, and a divisor with its remainder
+        bool matches_empty = false;
+        int depth = 0;
+        Moves moves = {};
     };
 
-    Id intern(const Node & node);
+    Id intern(Kind kind, std::vector<int> items);
+    Id concatenate(Id head, Id tail);
     Id combine(Kind kind, const std::vector<Id> & parts);
-    Id derivative(Id id, uint32_t c);
-    std::vector<std::pair<uint32_t, CharRanges>> alphabet() const;
+    std::pair<Id, Id> head_and_tail(Id id) const;
+    bool covers(Id wide, Id narrow) const;
+    Moves followed_by(Moves moves, Id tail);
+    Moves merge(Kind kind, const std::vector<Moves> & lists);
+    Moves find_moves(Id id);
+    const Moves & moves(Id id);
 
-    std::map<Node, Id> ids_;
-    std::vector<const Node *> nodes_;
-    std::vector<bool> matches_empty_;
-    const Id nothing_ = chars({}), empty_ = intern({ Kind::sequence }), everything_ = any_text();
+    std::unordered_multimap<size_t, Id> ids_; // by hash
+    std::deque<Node> nodes_;
+    std::map<Id, Automaton> automata_;
+    const Id nothing_ = intern(Kind::chars, {}), empty_ = intern(Kind::empty, {}), everything_ = any_text();
 };
 
 } // namespace lh

@@ -1,193 +1,320 @@
 #include "grammar/values.hpp"
 
-#include "common.h"
-#include "grammar/pattern.hpp"
-#include "json-schema-to-grammar.h"
-#include "log.h"
+#include "grammar/containers.hpp"
 #include "peg-parser.h"
 
-#include <cmath>
+#include <algorithm>
 
 namespace lh {
 namespace {
 
-using Id = Regexes::Id;
-using Schema = common_chat_schema;
+using namespace schemas;
+using Compiled = std::shared_ptr<const CompiledSchema>;
+using NodePtr = common_chat_schema_ptr;
 
-constexpr int MAX_DIGITS = 16, MAX_DEPTH = 16;
-constexpr int MAX_COUNTED_TEXT = 1000; // each length takes a state for every letter of the closing tag
-const std::string DATE = R"(\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01]))";
-const std::string TIME = R"(([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{3})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d))";
-const std::map<Schema::string_format, std::string> FORMATS = {
-    { Schema::FORMAT_DATE, DATE },
-    { Schema::FORMAT_TIME, TIME },
-    { Schema::FORMAT_DATE_TIME, DATE + "T" + TIME },
-    { Schema::FORMAT_UUID, "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}" },
+constexpr int MAX_INLINE_DEPTH = 24; // llama.cpp walks the tree by recursion
+constexpr size_t MAX_COPIED_CONSTANTS = 16;
+
+struct Written {
+    Compiled compiled;
+    std::string rule;
+    virtual ~Written() = default;
 };
 
-struct BoundedNumber : common_chat_schema_number {
-    std::map<std::string, double> bounds; // by their keywords
+template <typename Node> struct WithRule : Node, Written {
+    using Node::Node;
 };
 
-struct LimitedText : common_chat_schema_any {
-    std::vector<std::pair<std::string, std::string>> rules; // the last is the first to match
+struct LimitedString : WithRule<common_chat_schema_string> {
+    StringLimits limits;
 };
 
-// Decimals without a sign that are above, and that are equal to, `bound`, which is not negative.
-std::pair<Id, Id> compare_with(Regexes & r, double bound) {
-    std::string digits;
-    for (int n_places = 0; n_places < 340 && (digits.empty() || std::strtod(digits.c_str(), nullptr) != bound); ++n_places) {
-        digits = string_format("%.*f", n_places, bound);
-    }
-    const size_t point = std::min(digits.find_first_not_of("0123456789"), digits.size());
-    const std::string fraction = digits.substr(std::min(point + 1, digits.size()));
-    digits = digits.substr(0, point) + "." + fraction;
+bool is_object(const Shape & shape) {
+    return shape.types == type::object;
+}
 
-    const Id digit = r.chars({ { '0', '9' } }), zeros = r.repeat(r.literal("0"), 0, UNBOUNDED);
-    const Id any_fraction = r.repeat(r.sequence({ r.literal("."), r.any_text() }), 0, 1);
-    std::vector<Id> above = { r.sequence({ r.repeat(digit, int(point) + 1, UNBOUNDED), any_fraction }),
-                              r.sequence({ r.literal(digits), zeros, r.chars({ { '1', '9' } }), r.any_text() }) };
-    for (size_t at = 0; at < digits.size(); ++at) {
-        if (digits[at] != '.' && digits[at] != '9') {
-            const int n_left = int(point - at) - 1;
-            const Id rest = at < point ? r.sequence({ r.repeat(digit, n_left, n_left), any_fraction }) : r.any_text();
-            above.push_back(r.sequence({ r.literal(digits.substr(0, at)), r.chars({ { uint32_t(digits[at] + 1), '9' } }), rest }));
+bool is_plain(const ObjectLimits & object) {
+    return object.count.least == 0 && object.count.most == INT_MAX && (object.others.empty() || !object.limits_names);
+}
+
+// A tool's parameters must stay one object, also with alternatives beside them.
+bool merges_root(const CompiledSchema & compiled, const Json & schema) {
+    const std::vector<Shape> & shapes = compiled.values.at(compiled.root).shapes;
+    return shapes.size() > 1 && schema.contains("properties") && std::all_of(shapes.begin(), shapes.end(), is_object);
+}
+
+class TreeBuilder {
+  public:
+    explicit TreeBuilder(Compiled compiled) : compiled_(std::move(compiled)) {}
+
+    common_chat_schema_document build(const Json & schema) {
+        common_chat_schema_document document;
+        document.root = merges_root(*compiled_, schema) ? merged(value(compiled_->root)) : whole(compiled_->root, 0);
+        for (size_t at = 0; at < references_.size(); ++at) {
+            const auto [reference, id] = references_[at];
+            NodePtr & target = document.refs[reference->ref];
+            if (!target) {
+                target = whole(id, 0);
+            }
+            reference->target = target.get();
+        }
+        return document;
+    }
+
+  private:
+    const CompiledSchema::Value & value(FormulaId id) const { return compiled_->values.at(id); }
+
+    template <typename Node> std::unique_ptr<Node> written(std::unique_ptr<Node> node, const std::string & rule) const {
+        node->compiled = compiled_;
+        node->rule = rule;
+        return node;
+    }
+
+    template <typename Node, typename... Arguments> std::unique_ptr<WithRule<Node>> make(const std::string & rule, Arguments... arguments) const {
+        return written(std::make_unique<WithRule<Node>>(arguments...), rule);
+    }
+
+    template <typename Node> std::unique_ptr<Node> container(bool plain, const std::string & rule) const {
+        return plain ? std::make_unique<Node>() : std::unique_ptr<Node>(make<Node>(rule));
+    }
+
+    bool has_parts(FormulaId id) const {
+        const std::vector<Shape> & shapes = value(id).shapes;
+        return id != ANYTHING && std::any_of(shapes.begin(), shapes.end(), [](const Shape & shape) { return shape.types == type::array || is_object(shape); });
+    }
+
+    NodePtr part(FormulaId id, int depth) {
+        const std::vector<Shape> & shapes = value(id).shapes;
+        const bool is_large = has_parts(id) || shapes.size() > MAX_COPIED_CONSTANTS ||
+            std::any_of(shapes.begin(), shapes.end(), [](const Shape & shape) { return shape.constants && shape.constants->list.size() > MAX_COPIED_CONSTANTS; });
+        if (!is_large || (value(id).n_uses == 1 && depth < MAX_INLINE_DEPTH)) {
+            return whole(id, depth + 1);
+        }
+        auto reference = make<common_chat_schema_ref>(value(id).rule, "#/" + std::to_string(id));
+        references_.push_back({ reference.get(), id });
+        return NodePtr(std::move(reference));
+    }
+
+    NodePtr any_part(const std::set<FormulaId> & ids, int depth) {
+        if (ids.size() <= 1) {
+            return ids.empty() ? nullptr : part(*ids.begin(), depth);
+        }
+        auto any = make<common_chat_schema_any_of>("");
+        for (const FormulaId id : ids) {
+            any->rule += (any->children.empty() ? "" : " | ") + value(id).rule;
+            any->children.push_back(part(id, depth));
+        }
+        return NodePtr(std::move(any));
+    }
+
+    NodePtr whole(FormulaId id, int depth) {
+        const CompiledSchema::Value & all = value(id);
+        if (id == ANYTHING) {
+            return make<common_chat_schema_any>(all.rule);
+        }
+        if (all.shapes.size() == 1) {
+            return node(all.shapes[0], all.rule, true, depth);
+        }
+        // Objects that hold others under one name must be followed as one, which only their compiled rules do.
+        std::set<std::string> names;
+        bool are_apart = true;
+        for (const Shape & shape : all.shapes) {
+            for (const Member & member : shape.object.members) {
+                are_apart &= !has_parts(member.value) || names.insert(member.name).second;
+            }
+        }
+        auto any = make<common_chat_schema_any_of>(all.rule);
+        for (size_t index = 0; index < all.shapes.size(); ++index) {
+            any->children.push_back(node(all.shapes[index], all.shape_rules[index], are_apart, depth));
+        }
+        return NodePtr(std::move(any));
+    }
+
+    NodePtr node(const Shape & shape, const std::string & rule, bool may_be_plain, int depth) {
+        if (shape.constants && shape.constants->list.size() == 1) {
+            return make<common_chat_schema_const>(rule, shape.constants->list[0]);
+        }
+        if (shape.constants) {
+            auto listed = make<common_chat_schema_enum>(rule);
+            listed->values = shape.constants->list;
+            return NodePtr(std::move(listed));
+        }
+        switch (shape.types) {
+            case type::null:    return make<common_chat_schema_null>(rule);
+            case type::boolean: return make<common_chat_schema_boolean>(rule);
+            case type::integer: return make<common_chat_schema_integer>(rule);
+            case type::string:  return string(shape.string, rule);
+            case type::array:   return array(shape.array, rule, depth);
+            case type::object:  return object({ &shape.object }, rule, may_be_plain && is_plain(shape.object), depth);
+            default:            return make<common_chat_schema_number>(rule);
         }
     }
-    const Id padded = r.sequence({ r.literal(digits), zeros });
-    return { r.any_of(above), fraction.empty() ? r.any_of({ padded, r.literal(digits.substr(0, point)) }) : padded };
-}
 
-Id numbers_within(Regexes & r, const BoundedNumber & number) {
-    const Id magnitude = parse_pattern(r, string_format(R"(^(0|[1-9]\d{0,%d})(\.\d{1,%d})?$)", MAX_DIGITS - 1, MAX_DIGITS));
-    std::vector<Id> signs;
-    for (const double sign : { 1.0, -1.0 }) {
-        std::vector<Id> conditions = { magnitude, sign < 0 ? compare_with(r, 0).first : magnitude };
-        for (const auto & [keyword, value] : number.bounds) {
-            const bool is_floor = (keyword.find("inimum") != std::string::npos) == (sign > 0), exclusive = keyword[0] == 'e';
-            const auto [above, equal] = value * sign < 0 ? std::pair(r.any_text(), r.any_text()) : compare_with(r, std::abs(value));
-            const Id beyond = is_floor == exclusive ? above : r.any_of({ above, equal });
-            conditions.push_back(is_floor ? beyond : r.negate(beyond));
+    NodePtr string(const StringLimits & limits, const std::string & rule) const {
+        auto found = written(std::make_unique<LimitedString>(), rule);
+        found->limits = limits;
+        found->min_length = limits.length.least;
+        found->max_length = limits.length.limit();
+        if (!limits.patterns.empty() || !limits.excluded.empty()) {
+            found->pattern = "^"; // tells that there is more to it than a length; strings_within has what
         }
-        signs.push_back(r.sequence({ r.literal(sign < 0 ? "-" : ""), r.all_of(conditions) }));
+        return NodePtr(std::move(found));
     }
-    return r.any_of(signs);
-}
 
-Id strings_within(Regexes & r, const common_chat_schema_string & string, int max_length) {
-    return r.all_of({ r.any_text(string.min_length, max_length), string.pattern.empty() ? r.any_text() : parse_pattern(r, string.pattern),
-                      string.format == Schema::FORMAT_NONE ? r.any_text() : parse_pattern(r, "^" + FORMATS.at(string.format) + "$") });
-}
-
-// GBNF counts to 2,000 at most. These rules double instead, so any length takes a few dozen.
-std::string counted_chars(int count, bool exactly, const AddRule & add_rule) {
-    if (count <= 1) {
-        const std::string one = add_rule("counted-char", R"([^"\\\x7F\x00-\x1F] | [\\] (["\\bfnrt] | "u" [0-9a-fA-F]{4}))");
-        return count == 0 ? "\"\"" : exactly ? one : one + "?";
-    }
-    const int half = count / 2;
-    const std::string full = counted_chars(half, true, add_rule), odd = counted_chars(count % 2, exactly, add_rule);
-    if (exactly) {
-        return add_rule("chars-" + std::to_string(count), full + " " + full + " " + odd);
-    }
-    const std::string partial = counted_chars(half, false, add_rule), last = count % 2 ? " | " + counted_chars(count, true, add_rule) : "";
-    return add_rule("chars-up-to-" + std::to_string(count), partial + " | " + full + " " + partial + last);
-}
-
-std::optional<std::string> exact_rule(const Schema & schema, const AddRule & add_rule) {
-    Regexes r;
-    if (const auto * text = dynamic_cast<const LimitedText *>(&schema)) {
-        std::string name;
-        for (const auto & rule : text->rules) {
-            name = add_rule(rule.first, rule.second);
+    NodePtr array(const ArrayLimits & limits, const std::string & rule, int depth) {
+        const bool plain = limits.unique_path.empty();
+        if (!limits.first_items.empty() && limits.length.least == limits.length.most && size_t(limits.length.most) == limits.first_items.size()) {
+            auto tuple = container<common_chat_schema_tuple>(plain, rule);
+            for (const FormulaId item : limits.first_items) {
+                tuple->items.push_back(part(item, depth));
+            }
+            return NodePtr(std::move(tuple));
         }
-        return name;
+        auto list = container<common_chat_schema_array>(plain && limits.first_items.empty(), rule);
+        std::set<FormulaId> items(limits.first_items.begin(), limits.first_items.end());
+        items.insert(limits.other_items);
+        list->items = any_part(items, depth);
+        list->min_items = limits.length.least;
+        list->max_items = limits.length.limit();
+        return NodePtr(std::move(list));
     }
-    if (const auto * number = dynamic_cast<const BoundedNumber *>(&schema); number && !number->bounds.empty()) {
-        return r.to_grammar(numbers_within(r, *number), Regexes::Spelling::raw, "number", add_rule);
-    }
-    const auto * string = dynamic_cast<const common_chat_schema_string *>(&schema);
-    if (string && string->max_length >= 0 && string->max_length < string->min_length) {
-        throw BeyondGrammar("no value fits it");
-    }
-    const auto quoted = [](const std::string & rule) { return R"("\"" )" + rule + R"( "\"")"; };
-    if (string && !string->pattern.empty()) {
-        return quoted(r.to_grammar(strings_within(r, *string, string->max_length), Regexes::Spelling::json_string, "pattern", add_rule));
-    }
-    if (string && string->format == Schema::FORMAT_NONE && std::max(string->min_length, string->max_length) > MAX_COUNTED_TEXT) {
-        return quoted(counted_chars(string->min_length, true, add_rule) + " " +
-                      (string->max_length < 0 ? counted_chars(1, true, add_rule) + "*" : counted_chars(string->max_length - string->min_length, false, add_rule)));
-    }
-    return std::nullopt;
-}
 
-// The ways to write a value between tags: a string as it is, and anything else as JSON.
-Id texts_within(Regexes & r, const Schema & schema, int depth) {
-    std::vector<Id> options;
-    const auto add_constant = [&](const common_json & value) { options.push_back(r.literal(value.is_string() ? value.get<std::string>() : value.dump())); };
-    if (const auto * string = dynamic_cast<const common_chat_schema_string *>(&schema)) {
-        return strings_within(r, *string, string->max_length > MAX_COUNTED_TEXT ? UNBOUNDED : string->max_length);
-    } else if (const auto * ref = dynamic_cast<const common_chat_schema_ref *>(&schema); ref && depth < MAX_DEPTH) {
-        return texts_within(r, *ref->target, depth + 1);
-    } else if (const auto * any = dynamic_cast<const common_chat_schema_any_of *>(&schema); any && depth < MAX_DEPTH) {
-        for (const auto & child : any->children) {
-            options.push_back(texts_within(r, *child, depth + 1));
+    NodePtr merged(const CompiledSchema::Value & root) {
+        std::vector<const ObjectLimits *> alternatives;
+        for (const Shape & shape : root.shapes) {
+            alternatives.push_back(&shape.object);
         }
-    } else if (const auto * listed = dynamic_cast<const common_chat_schema_enum *>(&schema)) {
-        std::for_each(listed->values.begin(), listed->values.end(), add_constant);
-    } else if (const auto * constant = dynamic_cast<const common_chat_schema_const *>(&schema)) {
-        add_constant(constant->value);
-    } else {
-        return schema.kind() == Schema::KIND_NULL ? r.literal("null") : r.any_text();
+        return object(alternatives, root.rule, false, 0);
     }
-    return r.any_of(options);
+
+    // Its properties allow what any of the alternatives does.
+    NodePtr object(const std::vector<const ObjectLimits *> & alternatives, const std::string & rule, bool plain, int depth) {
+        std::vector<std::string> names;
+        std::map<std::string, std::pair<std::set<FormulaId>, size_t>> properties; // the values, and how many require it
+        std::set<FormulaId> others;
+        for (const ObjectLimits * alternative : alternatives) {
+            for (const Member & member : alternative->members) {
+                auto & known = properties[member.name];
+                if (known.first.empty()) {
+                    names.push_back(member.name);
+                }
+                known.first.insert(member.value);
+                known.second += member.required;
+            }
+            for (const OtherMembers & group : alternative->others) {
+                others.insert(group.value);
+            }
+        }
+        auto found = container<common_chat_schema_object>(plain, rule);
+        for (const std::string & name : names) {
+            found->properties.push_back({ name, any_part(properties[name].first, depth), properties[name].second == alternatives.size() });
+        }
+        found->additional_properties = any_part(others, depth);
+        return NodePtr(std::move(found));
+    }
+
+    Compiled compiled_;
+    std::vector<std::pair<common_chat_schema_ref *, FormulaId>> references_;
+};
+
+std::string plain_object_rule(const common_chat_schema_object & object, RuleWriter & out, const std::function<std::string(const common_chat_schema &)> & rule_of) {
+    ObjectLayout layout;
+    std::string contents;
+    for (const common_chat_schema_property & property : object.properties) {
+        layout.add(out, { property.name, ANYTHING, property.required }, rule_of(*property.schema));
+        contents += layout.entries.back().text + (property.required ? "!" : "?");
+    }
+    if (object.additional_properties) {
+        Regexes r;
+        std::vector<Regexes::Id> taken;
+        for (const common_chat_schema_property & property : object.properties) {
+            taken.push_back(r.literal(property.name));
+        }
+        const std::string names = out.texts(r.automaton(r.negate(r.any_of(taken))), UNBOUNDED, Spelling::json_string);
+        layout.others = out.any_of({ other_member(names, rule_of(*object.additional_properties)) });
+    }
+    ObjectWriter::Forks forks;
+    return ObjectWriter(out, "o" + name_digest(contents + layout.others) + "-").any_of({ layout }, forks);
 }
 
 } // namespace
 
-common_chat_schema_ptr number_schema(const common_json & schema) {
-    auto node = std::make_unique<BoundedNumber>();
-    for (const std::string keyword : { "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum" }) {
-        if (schema.contains(keyword)) {
-            node->bounds[keyword] = schema.at(keyword).get<double>();
-        }
-    }
-    return node;
-}
-
-std::optional<std::string> value_rule(const Schema & schema, const AddRule & add_rule) {
+common_chat_schema_document schema_document(const common_json & schema) {
     try {
-        return exact_rule(schema, add_rule);
+        return TreeBuilder(compile(schema)).build(schema);
     } catch (const BeyondGrammar & error) {
-        LOG_WRN("a limit in a schema is left to the model, as %s\n", error.what());
-        return schema.kind() == Schema::KIND_STRING ? std::optional(R"("\"" )" + counted_chars(1, true, add_rule) + R"(* "\"")") : std::nullopt;
+        throw std::runtime_error(std::string("a JSON schema cannot be used, as ") + error.what());
     }
 }
 
-void check_value(const Schema & schema) {
-    exact_rule(schema, [](const std::string & name, const std::string &) { return name; });
+bool has_plain_root(const CompiledSchema & compiled, const common_json & schema) {
+    const std::vector<Shape> & shapes = compiled.values.at(compiled.root).shapes;
+    return !merges_root(compiled, schema) && std::all_of(shapes.begin(), shapes.end(), [](const Shape & shape) { return is_plain(shape.object); });
 }
 
-common_peg_parser limited_text(const common_peg_parser & parser, const Schema & schema, const std::string & closing_tag) {
-    auto text = std::make_unique<LimitedText>();
-    const auto keep = [&](const std::string & name, const std::string & rule) { return text->rules.emplace_back(name, rule).first; };
-    try {
-        Regexes r;
-        const Id allowed = texts_within(r, schema, 0), any = r.any_text();
-        if (allowed == any) {
+std::optional<std::string> value_rule(const common_chat_schema & schema, GbnfRules & rules, const std::function<std::string(const common_chat_schema &)> & rule_of) {
+    if (const auto * found = dynamic_cast<const Written *>(&schema)) {
+        copy_rules(found->compiled->rules, found->rule, rules);
+        return found->rule;
+    }
+    Budget budget;
+    RuleWriter out = { rules, budget };
+    if (const auto * object = dynamic_cast<const common_chat_schema_object *>(&schema)) {
+        return plain_object_rule(*object, out, rule_of);
+    }
+    if (const auto * array = dynamic_cast<const common_chat_schema_array *>(&schema)) {
+        return array_rule(out, {}, rule_of(*array->items), { array->min_items, array->max_items < 0 ? INT_MAX : array->max_items });
+    }
+    if (const auto * tuple = dynamic_cast<const common_chat_schema_tuple *>(&schema)) {
+        std::vector<std::string> items;
+        for (const NodePtr & item : tuple->items) {
+            items.push_back(rule_of(*item));
+        }
+        return array_rule(out, items, "", { int(items.size()), int(items.size()) });
+    }
+    return std::nullopt;
+}
+
+Regexes::Id strings_within(Regexes & r, const common_chat_schema_string & string, int max_length) {
+    const auto * limited = dynamic_cast<const LimitedString *>(&string);
+    return r.all_of({ limited ? schemas::strings_within(r, limited->limits) : r.any_text(string.min_length), r.any_text(0, max_length) });
+}
+
+common_peg_parser limited_text(const common_peg_parser & parser, const common_chat_schema & schema, const std::string & closing_tag) {
+    Regexes r;
+    const Regexes::Id any = r.any_text(), ends_early = r.sequence({ any, r.any_of({ r.sequence({ r.literal(closing_tag), any }), r.literal("\n") }) });
+    GbnfRules rules;
+    RuleWriter out = { rules, r.budget };
+    std::vector<std::string> options;
+    const auto add_constant = [&](const common_json & value) { options.push_back(RuleWriter::literal(value.is_string() ? value.get<std::string>() : value.dump())); };
+    for (std::vector<const common_chat_schema *> open = { &schema }; !open.empty();) {
+        const common_chat_schema * node = open.back();
+        open.pop_back();
+        if (const auto * ref = dynamic_cast<const common_chat_schema_ref *>(node)) {
+            open.push_back(ref->target);
+        } else if (const auto * choice = dynamic_cast<const common_chat_schema_any_of *>(node)) {
+            for (const auto & child : choice->children) {
+                open.push_back(child.get());
+            }
+        } else if (const auto * listed = dynamic_cast<const common_chat_schema_enum *>(node)) {
+            std::for_each(listed->values.begin(), listed->values.end(), add_constant);
+        } else if (const auto * constant = dynamic_cast<const common_chat_schema_const *>(node)) {
+            add_constant(constant->value);
+        } else if (const auto * string = dynamic_cast<const common_chat_schema_string *>(node); string && (strings_within(r, *string, string->max_length) != any)) {
+            options.push_back(out.texts(r.automaton(r.all_of({ strings_within(r, *string, UNBOUNDED), r.negate(ends_early) })), string->max_length, Spelling::raw));
+        } else if (node->kind() == common_chat_schema::KIND_NULL) {
+            add_constant(common_json());
+        } else {
             return parser;
         }
-        const Id ends_early = r.sequence({ any, r.any_of({ r.sequence({ r.literal(closing_tag), any }), r.literal("\n") }) });
-        const std::string value = r.to_grammar(r.all_of({ allowed, r.negate(ends_early) }), Regexes::Spelling::raw, "text", keep);
-        keep(value + "-closed", value + R"( "\n"? )" + gbnf_format_literal(closing_tag) + R"( "\n"?)");
-    } catch (const BeyondGrammar & error) {
-        LOG_WRN("a limit in a schema is left to the model, as %s\n", error.what());
-        return parser;
     }
+    const std::string value = out.any_of(options);
     const auto document = std::make_shared<common_chat_schema_document>();
-    const std::string name = text->rules.back().first + "-value";
+    auto text = std::make_unique<WithRule<common_chat_schema_any>>();
+    text->compiled = std::make_shared<const CompiledSchema>(CompiledSchema{ ANYTHING, {}, std::move(rules), {} });
+    text->rule = value + R"( "\n"? )" + RuleWriter::literal(closing_tag) + R"( "\n"?)";
     document->root = std::move(text);
-    return parser.builder().schema(parser, name, document, *document->root);
+    return parser.builder().schema(parser, "text-" + value, document, *document->root);
 }
 
 } // namespace lh

@@ -1,24 +1,26 @@
 #pragma once
 
-// Rules for the strings and numbers whose limits llama.cpp's converter drops or refuses.
+// A compiled schema as llama.cpp's tree of nodes, which its tool-call parsers walk and its converter turns into GBNF.
+// An array or an object has llama.cpp's own class where that can say all about it. Every other node is of a subclass.
 
-#include "grammar/regex.hpp"
+#include "grammar/compiler.hpp"
 #include "json-schema.h"
-
-#include <optional>
 
 class common_peg_parser;
 
 namespace lh {
 
-// A node for {"type": "number"} that keeps its bounds.
-common_chat_schema_ptr number_schema(const common_json & schema);
+// Throws std::runtime_error if the schema is past the limits. Keywords that no grammar holds are left out.
+common_chat_schema_document schema_document(const common_json & schema);
 
-// The rule of a value, if it is one of ours. A limit that no grammar can hold is left out.
-std::optional<std::string> value_rule(const common_chat_schema & schema, const AddRule & add_rule);
+// Whether the root's properties, each by itself, say all about an object.
+bool has_plain_root(const schemas::CompiledSchema & compiled, const common_json & schema);
 
-// Throws BeyondGrammar if value_rule would leave a limit out.
-void check_value(const common_chat_schema & schema);
+// GBNF for the JSON of a node, if it is one of ours. Its rules are added to `rules`, and `rule_of` gives that of a child.
+std::optional<std::string> value_rule(const common_chat_schema & schema, GbnfRules & rules, const std::function<std::string(const common_chat_schema &)> & rule_of);
+
+// The texts that keep to a string's limits, with `max_length` in the place of its own.
+Regexes::Id strings_within(Regexes & r, const common_chat_schema_string & string, int max_length);
 
 // `parser` reads a string without quotes, up to and with `closing_tag`. This holds it to its schema.
 common_peg_parser limited_text(const common_peg_parser & parser, const common_chat_schema & schema, const std::string & closing_tag);
