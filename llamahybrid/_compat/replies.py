@@ -22,6 +22,7 @@ from llamahybrid._compat.options import (
 )
 from llamahybrid._compat.saved_states import CachedStates
 from llamahybrid._llama_cpp.llama_grammar import LlamaGrammar
+from llamahybrid._llama_cpp.llama_tokenizer import LlamaTokenizer
 from llamahybrid._llama_cpp.llama_types import CreateChatCompletionResponse as ChatReply
 from llamahybrid._llama_cpp.llama_types import CreateChatCompletionStreamResponse as ChatChunk
 from llamahybrid._llama_cpp.llama_types import CreateCompletionResponse as Text
@@ -29,6 +30,7 @@ from llamahybrid._replies import python_types
 from llamahybrid._replies.chat import Chat
 from llamahybrid._replies.chat_request import ChatRequest, is_plain
 from llamahybrid._replies.completion import Completion
+from llamahybrid._replies.handler_request import for_handler, tokenize_around_breaks
 from llamahybrid._replies.request import LoadedModel, ReplyRequest, stop_strings, wants_usage
 from llamahybrid._replies.templates import Template
 from llamahybrid._settings.draft_config import AUTO
@@ -194,9 +196,16 @@ class Replies(LowLevel):
         needs_template |= thinking_budget_tokens is not None
         with self._lock.hold():
             if not (template := self._uses_own_template(needs_template) and self._own_template()):
-                return self._handlers.chat(self, options)
+                tidied = for_handler(self._model, self.chat_handler, self.chat_format, options)
+                return self._handlers.chat(self, tidied)
             chat = self._chat(template, options, self._loaded(draft))
             return self._lock.stream(chat.chunks()) if stream else chat.whole()
+
+    def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
+        """The text's tokens. With `special`, markers such as <|im_end|> become their own tokens."""
+        if isinstance(self.tokenizer_, LlamaTokenizer):
+            return list(super().tokenize(text, add_bos, special))
+        return tokenize_around_breaks(super().tokenize, text, add_bos, special)
 
     def _completion(self, options: Json, model: LoadedModel) -> Completion:
         request = self._request(options, options["logprobs"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import uuid
-import warnings
 from collections.abc import Generator, Iterator, Sequence
 
 from llamahybrid._replies.chat_request import ChatRequest
@@ -27,7 +26,7 @@ class Chat:
         prompt = llm.tokenize(text.encode(), add_bos=True, special=True)
         facts = self._session.describe(prompt)
         header = llm.tokenize(facts["generation_prompt"].encode(), add_bos=False, special=True)
-        stops = StopStrings(facts["stops"], asked.stop, self._session.answer_start)
+        stops = StopStrings(facts["stops"], asked.stop, self._session.is_in_answer)
         self._include_usage = asked.include_usage
         sampling = dataclasses.replace(asked.sampling, grammar=request.grammar)
         self.reply = Reply(
@@ -91,23 +90,16 @@ class Chat:
             if streaming and n_unparsed > n_parsed * PARSE_GROWTH:
                 yield self._parse(unparsed), unparsed
                 unparsed, n_parsed, n_unparsed = [], n_parsed + n_unparsed, 0
-        yield self._parse(unparsed, complete=self.reply.finish_reason == "stop"), unparsed
+        yield self._parse(unparsed, complete=True), unparsed
 
     def _parse(self, pieces: Sequence[Piece], *, complete: bool = False) -> list[Json]:
-        if not self._verbatim:
-            for piece in pieces:
-                self._session.add(piece)
-            try:
-                return [
-                    delta
-                    for change in self._session.changes(complete=complete)
-                    if (delta := self._delta(change))
-                ]
-            except ValueError as error:
-                warnings.warn(f"{error}; the rest is given as it is", RuntimeWarning, stacklevel=2)
-                self._verbatim = True
-        text = "".join(piece.text for piece in pieces)
-        return [{"content": text}] if text else []
+        if self._verbatim:
+            text = "".join(piece.text for piece in pieces)
+            return [{"content": text}] if text else []
+        for piece in pieces:
+            self._session.add(piece)
+        changes = self._session.changes(complete=complete)
+        return [delta for change in changes if (delta := self._delta(change))]
 
     def _delta(self, change: Json) -> Json:
         if change["call"] < 0:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +27,19 @@ def is_plain(messages: Sequence[Any]) -> bool:
         isinstance(each, Mapping) and isinstance(each.get("content"), str) and not _has_calls(each)
         for each in messages
     )
+
+
+def names_tool(tool_choice: Any) -> bool:
+    return not isinstance(tool_choice, str) and _field(tool_choice, "type") != "allowed_tools"
+
+
+def check_grammar(grammar: Any, response_format: Any, *, calls_tools: bool) -> None:
+    if grammar and response_format:
+        raise ValueError("grammar and response_format both constrain the reply: give one of them")
+    if grammar and calls_tools:
+        raise ValueError(
+            'with a grammar no tool can be called: leave it out, or give tool_choice="none"'
+        )
 
 
 def _effort_variables(effort: str | None, template: Template) -> dict[str, Any]:
@@ -68,16 +80,10 @@ class ChatRequest:
         if parallel is None:
             parallel = self.template.abilities["supports_parallel_tool_calls"]
         response_format = schemas.simplified(response_format)
-        self.names_tool = (
-            not isinstance(tool_choice, str) and _field(tool_choice, "type") != "allowed_tools"
-        )
+        self.names_tool = names_tool(tool_choice)
+        check_grammar(grammar, response_format, calls_tools=bool(tools) and tool_choice != "none")
         # A caller's grammar holds from the first token, so there is no reasoning or call to find.
-        self.grammar = None if response_format or self.names_tool else grammar
-        if grammar and not self.grammar:
-            unused = "grammar is not used, as response_format or tool_choice gives one"
-            warnings.warn(unused, RuntimeWarning, stacklevel=3)
-        elif grammar and tools and tool_choice != "none":
-            warnings.warn("with a grammar, no tool can be called", RuntimeWarning, stacklevel=3)
+        self.grammar = grammar
         self.for_template = {
             "messages": messages,
             "tools": list(tools),

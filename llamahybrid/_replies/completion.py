@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
@@ -21,9 +20,8 @@ def prompt_tokens(llm: LoadedModel, prompt: str | Sequence[int], suffix: str | N
         raise TypeError(f"prompt must be a string or a list of tokens, not {type(prompt).__name__}")
     markers = model.token_prefix(), model.token_suffix(), model.token_middle()
     if suffix is not None and min(markers) < 0:
-        warnings.warn(
-            "suffix is ignored: this model cannot fill in a middle", RuntimeWarning, stacklevel=2
-        )
+        if suffix:
+            raise ValueError("suffix cannot be used: this model has no fill-in-the-middle tokens")
         suffix = None
     if isinstance(prompt, str):
         tokens = llm.tokenize(prompt.encode(), add_bos=False, special=True) if prompt else []
@@ -43,8 +41,8 @@ def prompt_tokens(llm: LoadedModel, prompt: str | Sequence[int], suffix: str | N
         tokens = [*(after + before if llm.spm_infill else before + after), markers[2]]
     elif tokens and not isinstance(prompt, str):
         return tokens
-    if (model.add_bos_token() or not tokens) and model.token_bos() >= 0:
-        tokens.insert(0, model.token_bos())
+    if (model.add_bos_token() or not tokens) and (bos := model.token_bos()) >= 0:
+        tokens = tokens if tokens[:1] == [bos] else [bos, *tokens]
     if model.token_sep() >= 0 or model.add_eos_token():
         tokens.append(model.token_sep() if model.token_sep() >= 0 else model.token_eos())
     if not tokens:

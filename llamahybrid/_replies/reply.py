@@ -47,7 +47,7 @@ class Reply:
         if (room := (n_ctx := len(model.sequence.tokens)) - len(prompt)) <= 0:
             raise ValueError(f"Requested tokens ({len(prompt)}) exceed context window of {n_ctx}")
         if self.prompt[:2] == [model.weights.token_bos()] * 2:
-            message = "Detected duplicate leading BOS token in prompt: it is added for you"
+            message = "Detected duplicate leading BOS token in prompt: it is read as you gave it"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         limit = request.max_tokens
         self.max_tokens = min(int(limit), room) if limit and limit > 0 else room

@@ -107,12 +107,16 @@ class ChatSession:
             answer = bridge.lh_describe_chat(self.handle, list(prompt), len(prompt))
             return dict(_answer(answer, "cannot apply the chat template"))
 
-    def answer_start(self, said: str) -> int:
-        data = said.encode()
-        return len(data[: bridge.lh_answer_start(self.handle, data, len(data))].decode())
+    def is_in_answer(self, said: Sequence[Piece], ending: str) -> bool:
+        data = "".join(map(self._spelled, said)).encode()
+        position = len(data) - len(ending.encode())
+        return bool(bridge.lh_is_in_answer(self.handle, data, len(data), position))
+
+    def _spelled(self, piece: Piece) -> str:
+        return MARKER if piece.token in self._marker_tokens else piece.text
 
     def add(self, piece: Piece) -> None:
-        data = (MARKER if piece.token in self._marker_tokens else piece.text).encode()
+        data = self._spelled(piece).encode()
         bridge.lh_add_to_chat(self.handle, data, len(data), piece.token)
 
     def changes(self, *, complete: bool) -> list[Json]:

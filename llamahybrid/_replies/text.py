@@ -57,19 +57,22 @@ class StopStrings:
         self,
         stops: Iterable[str],
         answer_stops: Iterable[str] = (),
-        answer_start: Callable[[str], int] = lambda _: 0,
+        is_in_answer: Callable[[Sequence[Piece], str], bool] = lambda _pieces, _ending: True,
     ) -> None:
-        """`answer_stops` count only from where `answer_start` finds the reasoning to have ended."""
-        self._anywhere, self._answer_start = set(stops), answer_start
+        """`answer_stops` do not count in reasoning or in a tool call.
+
+        `is_in_answer` gets the reply so far, and the end of its text from such a stop on.
+        """
+        self._anywhere, self._is_in_answer = set(stops), is_in_answer
         self._stops = [stop for stop in (*self._anywhere, *answer_stops) if stop]
-        self._said: list[str] = []
+        self._said: list[Piece] = []
         self._held: list[Piece] = []
         self.found = False
 
     def add(self, piece: Piece) -> list[Piece]:
         """The pieces that are now safe. Once a stop is found: all that are held, cut short."""
         self._held.append(piece)
-        self._said.append(piece.text)
+        self._said.append(piece)
         text = "".join(held.text for held in self._held)
         if starts := [at for stop in self._stops if (at := self._find(stop, text)) >= 0]:
             self.found = True
@@ -86,10 +89,10 @@ class StopStrings:
         return released
 
     def _find(self, stop: str, held: str) -> int:
-        if stop in self._anywhere or stop not in held:
-            return held.find(stop)
-        said = "".join(self._said)
-        return held.find(stop, max(0, self._answer_start(said) - len(said) + len(held)))
+        at = held.find(stop)
+        while at >= 0 and not (stop in self._anywhere or self._is_in_answer(self._said, held[at:])):
+            at = held.find(stop, at + 1)
+        return at
 
     def _could_start(self, ending: str) -> bool:
         return not ending or any(stop.startswith(ending) for stop in self._stops)

@@ -257,3 +257,14 @@ def test_drawing_from_the_highest_logits_alone_changes_no_token(options, load):
 
     # A positive bias, though too small to matter, has the whole vocabulary searched.
     assert tokens({}) == tokens({0: 1e-30})
+
+
+def test_a_suffix_that_cannot_be_used_is_refused(load):
+    with pytest.raises(ValueError, match=r"suffix.*fill-in-the-middle"):
+        load("qwen3moe")("a", suffix="b")
+
+
+def test_a_prompt_that_starts_with_bos_gets_no_second(load):
+    llm = load("qwen3moe", kv_overrides={"tokenizer.ggml.add_bos_token": True})
+    for prompt in ("a", "<|endoftext|>a"):
+        assert llm(prompt, max_tokens=1)["usage"]["prompt_tokens"] == 2

@@ -1,8 +1,12 @@
 // llama.cpp's chat templates and parsers, behind C functions that speak JSON.
 #include "bridge/chat.hpp"
 
-#include "chat/answer.hpp"
+#include "chat/conversation.hpp"
+#include "chat/fields.hpp"
+#include "chat/marker_break.hpp"
+#include "chat/markers.hpp"
 #include "chat/request.hpp"
+#include "chat/results.hpp"
 #include "failure.hpp"
 #include "grammar/schema.hpp"
 #include "json-schema-to-grammar.h"
@@ -60,7 +64,7 @@ lh_chat * lh_new_chat(const common_chat_templates * templates, const llama_model
     lh_chat * chat = nullptr;
     lh::logging_failure([&] {
         const common_chat_session session(templates, llama_model_get_vocab(model), inputs_of(common_json::parse(request)));
-        chat = new lh_chat{ session, {}, session.msg() };
+        chat = new lh_chat{ session, lh::AnswerFinder(session), {}, session.msg() };
     });
     return chat;
 }
@@ -83,12 +87,32 @@ const char * lh_describe_chat(const lh_chat * chat, const int32_t * prompt, size
     });
 }
 
-size_t lh_answer_start(const lh_chat * chat, const char * text, size_t size) {
-    return lh::AnswerFinder(chat->session).answer_start({ text, size });
+bool lh_is_in_answer(const lh_chat * chat, const char * text, size_t size, size_t position) {
+    return chat->answer.is_in_answer({ text, size }, position);
+}
+
+const char * lh_tidy_for_handler(const llama_model * model, const char * json, bool checks_roles) {
+    return answer([&] {
+        const char * source = llama_model_chat_template(model, nullptr);
+        source = source ? source : "";
+        common_json request = common_json::parse(json);
+        common_json & messages = request.at("messages");
+        for (size_t index = 0; checks_roles && index < messages.size(); ++index) {
+            const std::string role = lh::lower_case(lh::text_field(messages.at(index), "role", "messages[" + std::to_string(index) + "]"));
+            lh::check_role(role, index, source);
+            messages.at(index)["role"] = role == "developer" ? "system" : role;
+        }
+        lh::order_results(messages);
+        lh::Markers(llama_model_get_vocab(model), source).escape_request(request);
+        return request;
+    });
 }
 
 const char * lh_schema_grammar(const char * schema) {
-    return answer([&] { return json_schema_to_grammar(common_json::parse(schema), /* force_gbnf */ true); });
+    return answer([&] {
+        const std::string plain = lh::without_breaks(common_json::parse(schema).dump()); // a handler's tools have them, for its prompt
+        return json_schema_to_grammar(common_chat_schema_from_json(common_json::parse(plain)));
+    });
 }
 
 bool lh_check_schema(const char * schema, const char * name) {

@@ -3,6 +3,9 @@
 #include "chat-peg-parser.h"
 #include "chat/conversation.hpp"
 #include "chat/fields.hpp"
+#include "chat/hints.hpp"
+#include "chat/json_arguments.hpp"
+#include "chat/markers.hpp"
 #include "json-schema-to-grammar.h"
 
 #include <utility>
@@ -23,7 +26,7 @@ void demand_named_call(common_chat_params & params, const Inputs & inputs) {
         return p.tool(p.tool_open(p.literal("\n") + p.tool_name(p.literal(tool->name)) + p.literal("\n")) + p.tool_args(p.rest()));
     });
     params.grammar = build_grammar([&](const common_grammar_builder & builder) {
-        builder.add_rule("root", "\" \"? " + gbnf_format_literal(params.generation_prompt) + " " + builder.add_schema("arguments", *arguments.root));
+        builder.add_rule("root", "\" \"? " + gbnf_format_literal(params.generation_prompt) + " " + add_arguments(builder, "arguments", *arguments.root));
     });
     params.thinking_end_tags.clear();
     params.preserved_tokens.clear();
@@ -74,12 +77,8 @@ void check_tools_are_shown(const common_chat_params & params, const Inputs & inp
     }
 }
 
-} // namespace
-
-common_chat_params apply_template(const common_chat_templates * templates, Inputs inputs) {
-    if (!inputs.use_jinja) {
-        return common_chat_templates_apply(templates, inputs);
-    }
+// `inputs` keeps the changes that the template needed.
+common_chat_params constrained(const common_chat_templates * templates, Inputs & inputs) {
     const bool named = !inputs.named_tool.empty(), required = inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_REQUIRED;
     const bool may_call = !inputs.tools.empty() && inputs.tool_choice != COMMON_CHAT_TOOL_CHOICE_NONE;
     const std::string schema = may_call ? std::exchange(inputs.json_schema, "") : "";
@@ -110,17 +109,39 @@ common_chat_params apply_template(const common_chat_templates * templates, Input
     return params;
 }
 
-common_peg_parser parameter_end(common_peg_parser_builder & p) {
-    return p.optional(p.literal("\n")) + p.literal(PARAMETER_END) + p.optional(p.literal("\n"));
-}
+} // namespace
 
-// Without its newline, the tag closes a value only if what follows is the call's next part.
-common_peg_parser parameter_text(common_peg_parser_builder & p) {
-    std::vector<std::string> endings = { "\n" + PARAMETER_END + "\n" };
-    for (const std::string next : { "<parameter=", "</function>" }) {
-        endings.insert(endings.end(), { "\n" + PARAMETER_END + next, PARAMETER_END + "\n" + next, PARAMETER_END + next });
+common_chat_params apply_template(const common_chat_templates * templates, const llama_vocab * vocab, Inputs given) {
+    const std::string source = common_chat_templates_source(templates) + common_chat_templates_source(templates, "tool_use");
+    for (size_t index = 0; index < given.messages.size(); ++index) {
+        check_role(given.messages[index].role, index, source);
     }
-    return p.until_one_of(endings);
+    const Markers markers(vocab, source);
+    markers.escape_conversation(given);
+    if (!given.use_jinja) {
+        return common_chat_templates_apply(templates, given);
+    }
+
+    Inputs inputs = given;
+    common_chat_params params;
+    bool is_loosened = false;
+    try {
+        params = constrained(templates, inputs);
+    } catch (const std::exception &) {
+        inputs = given;
+        is_loosened = loosen_schemas(inputs.tools);
+        if (!is_loosened) {
+            throw;
+        }
+        params = constrained(templates, inputs);
+    }
+    // The prompt shows the tools as they were given, and as text.
+    if (markers.escape_tools(given.tools) || is_loosened) {
+        inputs.tools = given.tools;
+        inputs.tool_choice = COMMON_CHAT_TOOL_CHOICE_NONE; // so that no grammar is made of them
+        params.prompt = common_chat_templates_apply(templates, inputs).prompt;
+    }
+    return params;
 }
 
 } // namespace lh

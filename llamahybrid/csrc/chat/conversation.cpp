@@ -36,6 +36,11 @@ void append(common_chat_msg & turn, const common_chat_msg & next) {
     turn.tool_calls.insert(turn.tool_calls.end(), next.tool_calls.begin(), next.tool_calls.end());
 }
 
+[[noreturn]] void refuse_role(const std::string & role, size_t index) {
+    refuse("messages[" + std::to_string(index) + "].role",
+           "is \"" + role + "\", which the model's chat template does not know; use system, developer, user, assistant or tool");
+}
+
 // Whether the template shows a message of this role in the middle of a conversation.
 bool shows(const common_chat_templates * templates, const std::string & role) {
     const std::string text = "<is this shown?>";
@@ -69,11 +74,28 @@ Messages in_known_roles(const common_chat_templates * templates, const Messages 
         } else if (instructs(turn) || turn.role == "tool") {
             fitted.emplace_back(turn).role = "user";
         } else {
-            refuse("messages[" + std::to_string(index) + "].role", "is \"" + turn.role + "\", which the model's chat template does not know");
+            refuse_role(turn.role, index);
         }
     }
     if (fitted.size() == 1 && instructs(fitted[0]) && field(abilities, "supports_system_role") == false) {
         fitted[0].role = "user"; // llama.cpp would have no turn to put it in
+    }
+    return fitted;
+}
+
+// For templates that show only the first call of a turn, or refuse more.
+Messages one_call_a_turn(const Messages & messages) {
+    Messages fitted;
+    for (size_t index = 0; index < messages.size();) {
+        const common_chat_msg & turn = messages[index++];
+        fitted.push_back(turn);
+        for (size_t call = 1; call < turn.tool_calls.size(); ++call) {
+            fitted.back().tool_calls.resize(1);
+            if (index < messages.size() && messages[index].role == "tool") {
+                fitted.push_back(messages[index++]);
+            }
+            fitted.emplace_back(message("assistant", "")).tool_calls = { turn.tool_calls[call] };
+        }
     }
     return fitted;
 }
@@ -97,8 +119,18 @@ Messages alternating(const Messages & messages) {
 
 } // namespace
 
+void check_role(const std::string & role, size_t index, const std::string & template_source) {
+    const auto is_named = [&](char quote) { return !role.empty() && template_source.find(quote + role + quote) != std::string::npos; };
+    if (!is_among(role, { "system", "developer", "user", "assistant", "tool", "function" }) && !is_named('"') && !is_named('\'')) {
+        refuse_role(role, index);
+    }
+}
+
 common_chat_params apply_fitted(const common_chat_templates * templates, common_chat_templates_inputs & inputs) {
     inputs.messages = in_known_roles(templates, inputs.messages);
+    if (field(common_chat_templates_get_caps(templates), "supports_parallel_tool_calls") == false) {
+        inputs.messages = one_call_a_turn(inputs.messages);
+    }
     try {
         return common_chat_templates_apply(templates, inputs);
     } catch (const std::exception &) {

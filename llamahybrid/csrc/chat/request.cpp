@@ -1,6 +1,7 @@
 #include "chat/request.hpp"
 
 #include "chat/fields.hpp"
+#include "chat/results.hpp"
 #include "grammar/schema.hpp"
 
 namespace lh {
@@ -153,12 +154,15 @@ void check_schemas(const Json & body, const std::string & named) {
     for (const Json & tool : field(body, "tools")) {
         const Json & function = tool.at("function");
         if (function.contains("parameters") && function.value("strict", Json(function.at("name") == named)) == true) {
-            check_schema(function.at("parameters"), "the schema of the tool " + function.at("name").get<std::string>());
+            (function.at("name") == named ? check_schema : check_tool_schema)(function.at("parameters"), "the schema of the tool " + function.at("name").get<std::string>());
         }
     }
     const Json & format = unwrapped(field(body, "response_format"), "json_schema");
     if (!field(format, "schema").is_null() && field(format, "strict") != false) {
         check_schema(format.at("schema"), "response_format's schema");
+    }
+    if (body.contains("json_schema")) {
+        check_bare_schema(body.at("json_schema"), "json_schema");
     }
 }
 
@@ -174,6 +178,7 @@ std::string tidy_chat_request(Json & body) {
     if (body.at("messages").empty()) {
         refuse("messages", "is empty");
     }
+    order_results(body.at("messages"));
     if (body.contains("tools")) {
         for_each_object(body.at("tools"), "tools", tidy_tool);
     }
