@@ -45,13 +45,17 @@ def test_a_reply_fits_its_schema(name, post):
     wild = {"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0, "logit_bias": CLOSING}
     request = {"messages": QUESTION, "response_format": formatted(schema), **NO_THINKING, **wild}
     for seed in range(2):
-        content = post(CHAT, seed=seed, max_tokens=2000, **request)["choices"][0]["message"]["content"]
+        content = post(CHAT, seed=seed, max_tokens=2000, **request)["choices"][0]["message"][
+            "content"
+        ]
         VALIDATOR(schema, format_checker=VALIDATOR.FORMAT_CHECKER).validate(json.loads(content))
 
 
 @pytest.mark.parametrize(("schema", "cause"), [*REFUSED, (COSTLY["pattern"], "too large")])
 def test_a_schema_that_no_grammar_holds_is_refused(schema, cause, post):
-    assert re.search(cause, refusal(post, CHAT, messages=QUESTION, response_format=formatted(schema)))
+    assert re.search(
+        cause, refusal(post, CHAT, messages=QUESTION, response_format=formatted(schema))
+    )
 
 
 def test_the_servers_own_field_is_checked_too(post):
@@ -63,4 +67,6 @@ def test_the_servers_own_field_is_checked_too(post):
 def test_many_tools_with_long_strings(post):
     text = object_of(s={"type": "string", "maxLength": 1000})
     tools = [tool(f"f{number}", text, strict=True) for number in range(20)]
-    assert post(CHAT, messages=QUESTION, tools=tools, max_tokens=1)["usage"]["completion_tokens"] == 1
+    assert (
+        post(CHAT, messages=QUESTION, tools=tools, max_tokens=1)["usage"]["completion_tokens"] == 1
+    )

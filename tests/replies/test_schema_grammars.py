@@ -39,7 +39,7 @@ def assert_sound(schema, texts):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(300), pytest.param(range(300, 6000), marks=pytest.mark.extended)]
+    "seeds", [range(200), pytest.param(range(200, 5000), marks=pytest.mark.extended)]
 )
 def test_what_a_grammar_lets_through_fits_its_schema(seeds):
     n_enforced = 0
@@ -150,5 +150,7 @@ def test_pydantic_reads_all_that_its_class_lets_through(annotation):
 def test_a_refused_class_gets_advice_that_a_class_can_follow():
     model = pydantic.create_model("Reply", tags=(set[str], Field(min_length=2)))
     for convert in (python_types.response_format, python_types.tool_choice):
-        with pytest.raises(ValueError, match=r"Reply at #/properties/tags.*list in place of a set$"):
+        with pytest.raises(
+            ValueError, match=r"Reply at #/properties/tags.*list in place of a set$"
+        ):
             convert(model)

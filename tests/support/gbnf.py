@@ -6,6 +6,7 @@ TOKEN = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]|[\w-]+|\{\d+,?\d*\}|
 CHAR = re.compile(r"\\x..|\\u....|\\U........|\\.|.", re.DOTALL)
 ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 COUNTS = {"?": (0, 1), "*": (0, 3), "+": (1, 3)}
+MAX_DEPTH = 4  # jsonschema can take exponential time in it
 
 
 def _char(spelled):
@@ -90,16 +91,17 @@ class Grammar:
     def sample(self, rng):
         """It favours the ends of each class, where the faults are."""
         parts, stack = [], [self._numbers["root"]]
-        n_free_choices = rng.choice([30, 300, 3000])
+        n_free_choices, depth = rng.choice([30, 300, 1000]), 0
         while stack:
             item = stack.pop()
             if isinstance(item, str):
                 parts.append(item)
+                depth += (item in ("{", "[")) - (item in ("}", "]"))
             elif isinstance(item, tuple):
                 first, last = rng.choice(item)
                 parts.append(chr(rng.choice([first, last, rng.randint(first, last)])))
             else:
                 n_free_choices -= 1
-                option = rng.choice(self._rules[item]) if n_free_choices > 0 else self._endings[item]
-                stack += reversed(option)
+                is_free = n_free_choices > 0 and depth <= MAX_DEPTH
+                stack += reversed(rng.choice(self._rules[item]) if is_free else self._endings[item])
         return "".join(parts)

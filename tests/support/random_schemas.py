@@ -94,7 +94,9 @@ def _schema(rng, depth, may_refer, kind=None):
     if kind == "object" and rng.random() < 0.8:
         schema["properties"] = {name: inside() for name in some(NAMES, 3)}
     if rng.random() < 0.6:
-        schema["type"] = rng.choice([kind, kind, kind, "integer" if kind == "number" else kind, some(TYPES, 4)])
+        schema["type"] = rng.choice(
+            [kind, kind, kind, "integer" if kind == "number" else kind, some(TYPES, 4)]
+        )
     if rng.random() < 0.1:
         schema = {"enum": some(CONSTANTS, 8)} | rng.choice([schema, {}])
     if may_refer and rng.random() < 0.05:
@@ -104,5 +106,7 @@ def _schema(rng, depth, may_refer, kind=None):
         if key.endswith("Of"):
             schema[key] = [beside() for _ in range(rng.randint(2, 3))]
         else:
-            schema |= {key: beside()} | ({"then": beside(), "else": beside()} if key == "if" else {})
+            schema |= {key: beside()} | (
+                {"then": beside(), "else": beside()} if key == "if" else {}
+            )
     return schema

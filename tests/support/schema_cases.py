@@ -59,6 +59,7 @@ ORDINARY = {
         ['"\\ud83d\\ude00é"'],
         ['"\\ud83d\\ude00"', '"a\\ud83d"'],
     ),
+    "no NUL": (STRING | {"pattern": r"^[^\x00]+$"}, ['"\\u0001\\u00e9"'], ['"\\u0000"']),
     "tag with a default": (
         {"oneOf": [_tagged("cat"), _tagged("dog")], "discriminator": {"propertyName": "kind"}},
         ['{"kind":"dog"}'],
@@ -97,7 +98,10 @@ ORDINARY = {
     ),
     "condition": (
         object_of(a={"type": "boolean"}, b=INTEGER)
-        | {"if": {"properties": {"a": {"const": True}}}, "then": {"properties": {"b": {"const": 1}}}},
+        | {
+            "if": {"properties": {"a": {"const": True}}},
+            "then": {"properties": {"b": {"const": 1}}},
+        },
         ['{"a":true,"b":1}', '{"a":false,"b":2}'],
         ['{"a":true,"b":2}'],
     ),

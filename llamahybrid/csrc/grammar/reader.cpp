@@ -172,6 +172,12 @@ class Keywords {
         read_string();
         read_array();
         read_object();
+        if (!parts.empty() && !shape_.object.demands.empty()) { // known first, they rule out most combinations of the parts' conditions
+            Shape required;
+            required.hinted_types = type::object;
+            required.object.demands.swap(shape_.object.demands);
+            parts.insert(parts.begin(), f_.add(std::move(required)));
+        }
         if (shape_.names_types || shape_.hinted_types) {
             parts.push_back(f_.add(std::move(shape_)));
         }

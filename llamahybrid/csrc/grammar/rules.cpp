@@ -14,8 +14,9 @@ constexpr int CHUNK = 256, CHUNK_SLACK = 12, MIN_LAST_PART = CHUNK + 64;
 const std::string NO_TEXT = "\"\"";
 const std::map<uint32_t, char> JSON_ESCAPES = { { '"', '"' }, { '\\', '\\' }, { '/', '/' }, { '\n', 'n' }, { '\r', 'r' }, { '\t', 't' }, { '\b', 'b' }, { '\f', 'f' } };
 const std::string HEX = "[0-9a-fA-F]";
-// A surrogate comes with its partner, and the two count as one character.
-const std::string ANY_UNICODE_ESCAPE = R"("u" ([0-9a-cefA-CEF] )" + HEX + " | [dD] [0-7] | [dD] [89abAB] " + HEX + " " + HEX + R"( "\\u" [dD] [c-fC-F]) )" + HEX + " " + HEX;
+// Of any character but NUL. A surrogate comes with its partner, and the two count as one character.
+const std::string UNICODE_ESCAPE = R"("u" ([1-9a-cefA-CEF] )" + HEX + R"( | "0" [1-9a-fA-F] | [dD] [0-7] | [dD] [89abAB] )" + HEX + " " + HEX +
+    R"( "\\u" [dD] [c-fC-F]) )" + HEX + " " + HEX + R"( | "u00" ([1-9a-fA-F] )" + HEX + R"( | "0" [1-9a-fA-F]))";
 
 std::string escaped(uint32_t c) {
     if (c < 0x80 && std::isalnum(int(c))) {
@@ -223,7 +224,7 @@ std::string RuleWriter::literal(const std::string & text) {
 }
 
 void RuleWriter::define(const std::string & name, const std::vector<std::string> & options) {
-    budget.spend(20 + 10 * options.size());
+    budget.spend(40 + 16 * options.size());
     rules[name] = joined(options);
 }
 
@@ -253,7 +254,7 @@ std::string RuleWriter::one_char(const CharRanges & ranges, Spelling spelling) {
         escapes.push_back(char_class(letters));
     }
     if (is_any) {
-        escapes.push_back(ANY_UNICODE_ESCAPE);
+        escapes.push_back(UNICODE_ESCAPE + (holds(0) ? R"( | "u0000")" : ""));
     }
     for (const uint32_t high : { 0u, 1u }) {
         std::string lows;
