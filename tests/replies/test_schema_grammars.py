@@ -79,7 +79,7 @@ def test_a_refusal_names_the_place_and_the_cause(schema, cause):
 @pytest.mark.parametrize("name", COSTLY)
 def test_a_costly_schema_is_refused_quickly(name):
     start = time.process_time()
-    with pytest.raises(ValueError, match="too large|longer than 1 MiB|nested"):
+    with pytest.raises(ValueError, match=r"too large|longer than 1 MiB|nested"):
         grammar_of(COSTLY[name])
     assert time.process_time() - start < 10
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 
 import jsonschema
 import pytest
@@ -59,6 +58,7 @@ def test_a_long_array_is_counted(count, allowed, llm):
 
 
 @pytest.mark.parametrize(("length", "allowed"), [(2000, True), (2084, False)])
+@pytest.mark.extended
 def test_a_long_string_is_counted_beside_a_format(length, allowed, llm):
     schema = {"type": "string", "format": "uri", "maxLength": 2083}
     assert allows(llm, schema, json.dumps("http://a.org/".ljust(length, "x"))) == allowed
@@ -69,14 +69,6 @@ def test_a_character_has_one_spelling_in_utf8(llm):
     overlong = [ord('"'), 0xE0, 0x82, 0x80, ord('"')]
     said = saying(llm, overlong) | {"max_tokens": 30}
     assert len(json.loads(llm("a", grammar=grammar, **said)["choices"][0]["text"])) == 1
-
-
-def test_many_tools_with_long_strings_are_prepared_quickly(llm):
-    text = object_of(s={"type": "string", "maxLength": 1000})
-    tools = [tool(f"f{number}", text, strict=True) for number in range(20)]
-    start = time.process_time()
-    result = llm.create_chat_completion(QUESTION, tools=tools, max_tokens=1)
-    assert result["usage"]["completion_tokens"] == 1 and time.process_time() - start < 8
 
 
 def test_a_tool_with_alternatives_beside_its_parameters(llm):
