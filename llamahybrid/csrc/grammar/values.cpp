@@ -1,7 +1,6 @@
 #include "grammar/values.hpp"
 
 #include "grammar/containers.hpp"
-#include "peg-parser.h"
 
 #include <algorithm>
 
@@ -278,43 +277,6 @@ std::optional<std::string> value_rule(const common_chat_schema & schema, GbnfRul
 Regexes::Id strings_within(Regexes & r, const common_chat_schema_string & string, int max_length) {
     const auto * limited = dynamic_cast<const LimitedString *>(&string);
     return r.all_of({ limited ? schemas::strings_within(r, limited->limits) : r.any_text(string.min_length), r.any_text(0, max_length) });
-}
-
-common_peg_parser limited_text(const common_peg_parser & parser, const common_chat_schema & schema, const std::string & closing_tag) {
-    Regexes r;
-    const Regexes::Id any = r.any_text(), ends_early = r.sequence({ any, r.any_of({ r.sequence({ r.literal(closing_tag), any }), r.literal("\n") }) });
-    GbnfRules rules;
-    RuleWriter out = { rules, r.budget };
-    std::vector<std::string> options;
-    const auto add_constant = [&](const common_json & value) { options.push_back(RuleWriter::literal(value.is_string() ? value.get<std::string>() : value.dump())); };
-    for (std::vector<const common_chat_schema *> open = { &schema }; !open.empty();) {
-        const common_chat_schema * node = open.back();
-        open.pop_back();
-        if (const auto * ref = dynamic_cast<const common_chat_schema_ref *>(node)) {
-            open.push_back(ref->target);
-        } else if (const auto * choice = dynamic_cast<const common_chat_schema_any_of *>(node)) {
-            for (const auto & child : choice->children) {
-                open.push_back(child.get());
-            }
-        } else if (const auto * listed = dynamic_cast<const common_chat_schema_enum *>(node)) {
-            std::for_each(listed->values.begin(), listed->values.end(), add_constant);
-        } else if (const auto * constant = dynamic_cast<const common_chat_schema_const *>(node)) {
-            add_constant(constant->value);
-        } else if (const auto * string = dynamic_cast<const common_chat_schema_string *>(node); string && (strings_within(r, *string, string->max_length) != any)) {
-            options.push_back(out.texts(r.automaton(r.all_of({ strings_within(r, *string, UNBOUNDED), r.negate(ends_early) })), string->max_length, Spelling::raw));
-        } else if (node->kind() == common_chat_schema::KIND_NULL) {
-            add_constant(common_json());
-        } else {
-            return parser;
-        }
-    }
-    const std::string value = out.any_of(options);
-    const auto document = std::make_shared<common_chat_schema_document>();
-    auto text = std::make_unique<WithRule<common_chat_schema_any>>();
-    text->compiled = std::make_shared<const CompiledSchema>(CompiledSchema{ ANYTHING, {}, std::move(rules), {} });
-    text->rule = value + R"( "\n"? )" + RuleWriter::literal(closing_tag) + R"( "\n"?)";
-    document->root = std::move(text);
-    return parser.builder().schema(parser, "text-" + value, document, *document->root);
 }
 
 } // namespace lh

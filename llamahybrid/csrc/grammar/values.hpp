@@ -6,8 +6,6 @@
 #include "grammar/compiler.hpp"
 #include "json-schema.h"
 
-class common_peg_parser;
-
 namespace lh {
 
 // Throws std::runtime_error if the schema is past the limits. Keywords that no grammar holds are left out.
@@ -21,8 +19,5 @@ std::optional<std::string> value_rule(const common_chat_schema & schema, GbnfRul
 
 // The texts that keep to a string's limits, with `max_length` in the place of its own.
 Regexes::Id strings_within(Regexes & r, const common_chat_schema_string & string, int max_length);
-
-// `parser` reads a string without quotes, up to and with `closing_tag`. This holds it to its schema.
-common_peg_parser limited_text(const common_peg_parser & parser, const common_chat_schema & schema, const std::string & closing_tag);
 
 } // namespace lh
