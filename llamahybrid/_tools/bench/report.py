@@ -7,7 +7,6 @@ import statistics
 from typing import Any
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from llamahybrid._formats.files import StrPath
@@ -15,6 +14,7 @@ from llamahybrid._formats.gguf_facts import ModelFacts
 from llamahybrid._native.rates import GpuRates
 from llamahybrid._tools.bench.runs import USUAL_BATCH, WITHOUT_GPU, Row, llama_arguments
 from llamahybrid._tools.charts import figure_at
+from llamahybrid._tools.terminal import TextConsole
 
 Report = dict[str, Any]
 WIDTH = 80
@@ -121,7 +121,7 @@ def _table(report: Report) -> Table:
 
 
 def show(report: Report) -> None:
-    console = Console(width=min(WIDTH, Console().width), highlight=False, markup=False)
+    console = TextConsole(width=min(WIDTH, TextConsole().width))
     if report["rows"]:
         console.print(_table(report), end="\n\n")
     if speeds := report.get("generating_tps"):

@@ -54,7 +54,7 @@ void check_tool(Json & tool, const std::string & path) {
     }
     text_field(tool, "name", path);
     if (field(tool, "strict") == true) {
-        check_schema(field(tool, "input_schema"), path + ".input_schema");
+        check_tool_schema(field(tool, "input_schema"), path + ".input_schema");
     }
 }
 
