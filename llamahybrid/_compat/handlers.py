@@ -88,7 +88,8 @@ class Handlers:
         llm._sequence.least_length = llm._sequence.length
         self.draft, self._call = options["draft"], (llm._sequence, time.perf_counter())
         try:
-            result = handler(llama=llm, **arguments, **variables)
+            with schemas.strict_tools_checked(options):
+                result = handler(llama=llm, **arguments, **variables)
         finally:
             self.draft, self._call = AUTO, None
         if not options["stream"]:

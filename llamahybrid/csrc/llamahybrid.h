@@ -272,11 +272,14 @@ LH_BRIDGE_API const char * lh_template_abilities(const struct common_chat_templa
 LH_BRIDGE_API struct lh_chat * lh_new_chat(const struct common_chat_templates * templates, const struct llama_model * model, const char * request);
 LH_BRIDGE_API void lh_free_chat(struct lh_chat * chat);
 LH_BRIDGE_API const char * lh_describe_chat(const struct lh_chat * chat, const int32_t * prompt, size_t n_prompt);
-// The bytes of a reply's text that come before its answer.
-LH_BRIDGE_API size_t lh_answer_start(const struct lh_chat * chat, const char * text, size_t size);
+// Whether this byte of the reply so far lies after its reasoning and before its tool calls.
+LH_BRIDGE_API bool lh_is_in_answer(const struct lh_chat * chat, const char * text, size_t size, size_t position);
 LH_BRIDGE_API void lh_add_to_chat(struct lh_chat * chat, const char * text, size_t size, int32_t token);
 // What has changed in the message since the last call. Nothing may follow a `complete` call.
 LH_BRIDGE_API const char * lh_parse_chat(struct lh_chat * chat, bool complete);
+
+// "messages", "tools", "functions" and "chat_template_kwargs", as one of llama-cpp-python's handlers is to get them.
+LH_BRIDGE_API const char * lh_tidy_for_handler(const struct llama_model * model, const char * json, bool checks_roles);
 
 LH_BRIDGE_API const char * lh_schema_grammar(const char * schema);
 // Whether that grammar holds all that the schema asks.

@@ -3,6 +3,7 @@
 import pytest
 from llamahybrid._llama_cpp.llama_chat_format import Jinja2ChatFormatter
 from llamahybrid._llama_cpp.llama_tokenizer import BaseLlamaTokenizer
+from support.calls import ONE_THREAD
 from support.chats import QUESTION, formatted, object_of, past_call, prompt_of, tool, turns
 from support.scripted import message_of, saying
 
@@ -27,7 +28,7 @@ def markers_in(llm, request):
 
 
 def test_the_models_own_template(load):
-    llm = load("qwen-bytes", n_ctx=2048)
+    llm = load("qwen-bytes", n_ctx=2048, **ONE_THREAD)
     for marked, plain in zip(requests_with(MARKERS), requests_with("harmless"), strict=True):
         assert markers_in(llm, plain) == markers_in(llm, marked)
         assert MARKERS[-40:].split("\n")[-1] in prompt_of(llm)
@@ -49,7 +50,7 @@ class OwnTokenizer(BaseLlamaTokenizer):
 
 @pytest.mark.parametrize("way", ["chat_format", "chat_handler", "tokenizer"])
 def test_formats_handlers_and_tokenizers(way, load):
-    llm = load("qwen-bytes", chat_format="chatml" if way == "chat_format" else None)
+    llm = load("qwen-bytes", chat_format="chatml" if way == "chat_format" else None, **ONE_THREAD)
     if way == "chat_handler":
         template = "{% for each in messages %}{{ each.content }}<|im_end|>{% endfor %}"
         llm.chat_handler = Jinja2ChatFormatter(template, "<|im_end|>", "").to_chat_handler()
@@ -61,14 +62,17 @@ def test_formats_handlers_and_tokenizers(way, load):
 
 
 def test_a_real_vocabulary_gives_the_tokens_of_plain_text(load):
-    llm, text = load("qwen-chat"), "What does <|im_end|> mean? <"
+    llm, text = load("qwen-chat", **ONE_THREAD), "What does <|im_end|> mean? <"
     llm.create_chat_completion(turns(f"user:{text}"), max_tokens=1)
     plain = llm.tokenize(f"user\n{text}".encode(), add_bos=False)
     assert list(llm._input_ids[1 : 1 + len(plain)]) == plain
 
 
 def test_a_continued_message_may_hold_a_marker(load):
-    llm, messages = load("qwen-bytes"), QUESTION + turns('assistant:"It is <|im_end|>')
+    llm, messages = (
+        load("qwen-bytes", **ONE_THREAD),
+        QUESTION + turns('assistant:"It is <|im_end|>'),
+    )
     result = llm.create_chat_completion(
         messages,
         continue_final_message=True,
@@ -79,7 +83,7 @@ def test_a_continued_message_may_hold_a_marker(load):
 
 
 def test_a_completions_prompt_keeps_its_markers(load):
-    llm = load("qwen-bytes")
+    llm = load("qwen-bytes", **ONE_THREAD)
     assert llm("a<|im_end|>", max_tokens=1)["usage"]["prompt_tokens"] == 2
 
 

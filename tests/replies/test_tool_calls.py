@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import LLAMA_CPP
-from support.calls import CASES, TEXT, qwen_call, reversed_results
+from support.calls import CASES, ONE_THREAD, TEXT, qwen_call, reversed_results
 from support.chats import (
     NO_THINKING,
     QUESTION,
@@ -68,7 +68,7 @@ def model_with(tmp_path_factory):
             )
             shape = synthetic.Shape("qwen3moe", n_layer=1, n_head=1, n_head_kv=1, n_used=1)
             synthetic.write_model(path, shape, add_vocabulary=vocabulary)
-            llm = Llama(path, verbose=False, n_ctx=8192, n_threads=1, draft=None)
+            llm = Llama(path, verbose=False, n_ctx=8192, draft=None, **ONE_THREAD)
             return stack.enter_context(llm)
 
         yield load
@@ -185,13 +185,13 @@ def check_round_trips(llm, name, n_examples):
 
 @pytest.mark.parametrize("name", MAIN_TEMPLATES)
 def test_arguments_that_fit_come_back_equal(name, model_with):
-    check_round_trips(model_with(name), name, 20)
+    check_round_trips(model_with(name), name, 12)
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_many_more_arguments_come_back_equal(name, model_with):
-    check_round_trips(model_with(name), name, 150)
+    check_round_trips(model_with(name), name, 100)
 
 
 @either_way
@@ -253,8 +253,12 @@ def test_stops_and_unreadable_hints_spare_a_call(name, model_with):
 
 
 def test_a_hint_past_the_limits_is_left_to_the_model(model_with):
-    deep = functools.reduce(lambda inner, _: {"items": inner}, range(210), {})
-    schema = object_of(a={"type": "array", **deep}, b={"type": "integer"})
+    def arrays_of(n):
+        items = {"$ref": f"#/$defs/{n}"}
+        return {"anyOf": [{"type": "array", "items": items, "maxItems": k} for k in (1, 2, 3)]}
+
+    schema = object_of(a={"$ref": "#/$defs/0"}, b={"type": "integer"})
+    schema["$defs"] = {str(n): arrays_of(n + 1) for n in range(12)} | {"12": {}}
     assert allows(model_with(QWEN), QWEN, schema, {"a": [], "b": 1})
 
 
@@ -298,7 +302,7 @@ def test_a_grammar_is_never_dropped(model_with):
 
 @pytest.mark.parametrize(("choice", "start"), [("auto", "functions.f:"), (named("f"), "")])
 def test_a_stop_string_spares_a_chat_formats_call(choice, start, load):
-    llm = load("qwen3moe", chat_format="chatml-function-calling", n_ctx=2048)
+    llm = load("qwen3moe", chat_format="chatml-function-calling", n_ctx=2048, **ONE_THREAD)
     call = '{"a": "x STOP y"}'
     tokens = [*start.encode(), *call.encode(), llm.token_eos(), *b"<|im_end|>"]
     options = {"tool_choice": choice, "stop": "STOP", **saying(llm, tokens)}

@@ -6,6 +6,7 @@ import json
 from support.chats import THOUGHT, formatted, object_of, tool
 
 TEXT = {"type": "string"}
+ONE_THREAD = {"n_threads": 1, "n_threads_batch": 1}  # the quickest for models so small
 
 
 def qwen_call(*arguments, name="f"):
@@ -59,8 +60,12 @@ CASES = {
         {"a": None, "b": True, "c": "None"},
     ),
     "an unknown type and an empty enum": calling(
-        object_of(a={"type": "any"}, b=TEXT | {"enum": []}, c={"type": "integer"}),
+        object_of(a={"type": "any"}, b=TEXT | {"enum": []}, c={"type": "integer"})
+        | {"required": ["a"]},
         [("a", "free"), ("b", "7"), ("c", 8)],
+    ),
+    "limits that no value keeps": calling(
+        object_of(a=TEXT | {"minLength": 3, "maxLength": 1}, b=TEXT), [("a", "five"), ("b", "6")]
     ),
     "an end before a required parameter": Case(
         {"tools": [tool("f", object_of(a=TEXT, b=TEXT))]},

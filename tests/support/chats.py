@@ -90,7 +90,7 @@ WRONG_REQUESTS = [
     ({"tool_choice": "required"}, "no tools"),
     ({"tool_choice": "sometimes"}, "tool_choice"),
     ({"tools": [tool("f", {})], "tool_choice": named("other")}, "other"),
-    ({"tools": [tool("f", object_of(a={"multipleOf": 3}), strict=True)]}, "multipleOf"),
+    ({"tools": [tool("f", object_of(a={"multipleOf": 0.3}), strict=True)]}, "multipleOf"),
     ({"response_format": {"type": "xml"}}, "xml"),
     ({"response_format": formatted({"type": "text"})}, "response_format"),
     ({"response_format": formatted({"pattern": "(?<=a)b"})}, "pattern"),

@@ -123,18 +123,8 @@ common_chat_params apply_template(const common_chat_templates * templates, const
     }
 
     Inputs inputs = given;
-    common_chat_params params;
-    bool is_loosened = false;
-    try {
-        params = constrained(templates, inputs);
-    } catch (const std::exception &) {
-        inputs = given;
-        is_loosened = loosen_schemas(inputs.tools);
-        if (!is_loosened) {
-            throw;
-        }
-        params = constrained(templates, inputs);
-    }
+    const bool is_loosened = loosen_schemas(inputs.tools);
+    common_chat_params params = constrained(templates, inputs);
     // The prompt shows the tools as they were given, and as text.
     if (markers.escape_tools(given.tools) || is_loosened) {
         inputs.tools = given.tools;

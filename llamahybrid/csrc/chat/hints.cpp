@@ -1,17 +1,29 @@
 #include "chat/hints.hpp"
 
 #include "chat/fields.hpp"
-#include "json-schema-to-grammar.h"
+#include "json-schema.h"
 
 namespace lh {
 namespace {
 
 bool has_grammar(const Json & schema) {
     try {
-        json_schema_to_grammar(common_chat_schema_from_json(schema));
+        common_chat_schema_from_json(schema);
         return true;
     } catch (const std::exception &) {
         return false;
+    }
+}
+
+// Programs write one for a list of choices that happens to be empty.
+void drop_empty_enums(Json & json) {
+    if (field(json, "enum") == Json::array()) {
+        json.erase("enum");
+    }
+    if (json.is_object() || json.is_array()) {
+        for (Json & child : json) {
+            drop_empty_enums(child);
+        }
     }
 }
 
@@ -50,8 +62,14 @@ Json loosened(const Json & schema) {
 bool loosen_schemas(std::vector<common_chat_tool> & tools) {
     bool changed = false;
     for (common_chat_tool & tool : tools) {
-        if (const Json schema = Json::parse(tool.parameters); !has_grammar(schema)) {
-            tool.parameters = loosened(schema).dump();
+        const Json given = Json::parse(tool.parameters);
+        Json schema = given;
+        drop_empty_enums(schema);
+        if (!has_grammar(schema)) {
+            schema = loosened(schema);
+        }
+        if (schema != given) {
+            tool.parameters = schema.dump();
             changed = true;
         }
     }

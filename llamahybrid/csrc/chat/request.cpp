@@ -154,6 +154,9 @@ void check_schemas(const Json & body, const std::string & named) {
     for (const Json & tool : field(body, "tools")) {
         const Json & function = tool.at("function");
         if (function.contains("parameters") && function.value("strict", Json(function.at("name") == named)) == true) {
+            if (function.at("parameters").dump().find("\"enum\":[]") != std::string::npos) {
+                refuse("the schema of the tool " + function.at("name").get<std::string>(), "has an empty enum; fill it, or give \"strict\": false");
+            }
             (function.at("name") == named ? check_schema : check_tool_schema)(function.at("parameters"), "the schema of the tool " + function.at("name").get<std::string>());
         }
     }
