@@ -4,10 +4,16 @@ Each argument is NEW[+PREFIX][@MACHINE]: 2048, 128+512, 2048@rtx5060ti-pcie3,lin
 """
 
 import sys
+import tempfile
+from itertools import islice
+from pathlib import Path
 
 import shared
 
-from llamahybrid._tools.bench.runs import Bench
+from devtools import qwen_shape
+from llamahybrid._tools.bench.runs import Bench, Settings
+
+COMMON = {"flash_attn": True, "verbose": False}
 
 cases = sys.argv[1:] or ["16", "128", "2048", "8192", "128+512", "512+512"]
 if is_granite := cases[0] == "granite":
@@ -17,18 +23,35 @@ path, expert_mib, scale, usual = (
     if is_granite
     else (shared.qwen(), shared.QWEN_EXPERT_MIB, shared.QWEN_SCALE, "rtx5060ti-pcie3")
 )
-for case in cases:
-    sizes, _, machine = case.partition("@")
-    n_new, n_before = (int(size or 0) for size in sizes.partition("+")[::2])
-    shared.emulate(machine or usual)
-    bench = Bench({"model_path": path, "flash_attn": True, "verbose": False}, expert_mib)
-    speeds = []
-    for placement, at in (("layer-split", 0), ("hybrid", 2)):
-        settings = bench.candidates(placement)[at]
-        choices = [next(bench.prompt_candidates(placement, settings, n_new))]
-        choices += [settings | {"op_offload": False}] * (
-            placement == "layer-split" and n_new <= 512
-        )
-        speeds.append(max(bench.prompt_tps(each, n_new, n_before) for each in choices) * scale)
-        print(f"    {placement}: {speeds[-1]:.0f} tokens/s, {choices[0]}", flush=True)
-    print(f"{case}: {speeds[1] / speeds[0]:.2f}x", flush=True)
+
+
+def choices(whole: Bench, placement: str, n_new: int) -> list[Settings]:
+    """They are fitted for the whole model, as a batch's buffers do not shrink with the layers."""
+    settings = whole.candidates(placement)[2 if placement == "hybrid" else 0]
+    fitting = whole.prompt_candidates(placement, settings, n_new)
+    found = list(islice(fitting, 2 if placement == "hybrid" and n_new > 2048 else 1))
+    if placement == "layer-split" and n_new <= 512:
+        found.append(settings | {"op_offload": False})
+    for each in found:
+        each.update(n_cpu_moe=round(each["n_cpu_moe"] * scale), use_mmap=False)
+        if placement == "hybrid":
+            each["moe_cache_mib"] *= scale
+    return found
+
+
+with tempfile.TemporaryDirectory() as folder:
+    whole_path = path if is_granite else str(qwen_shape.write_hollow(Path(folder, "whole.gguf")))
+    for case in cases:
+        sizes, _, machine = case.partition("@")
+        n_new, n_before = (int(size or 0) for size in sizes.partition("+")[::2])
+        shared.emulate(machine or usual)
+        bench = Bench({"model_path": path, **COMMON}, expert_mib)
+        whole = Bench({"model_path": whole_path, **COMMON}, expert_mib / scale)
+        best = []
+        for placement in ("layer-split", "hybrid"):
+            speeds = []
+            for each in choices(whole, placement, n_new):
+                speeds.append(bench.prompt_tps(each, n_new, n_before) * scale)
+                print(f"    {placement}: {speeds[-1]:.0f} tokens/s, {each}", flush=True)
+            best.append(max(speeds))
+        print(f"{case}: {best[1] / best[0]:.2f}x", flush=True)

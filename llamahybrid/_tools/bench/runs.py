@@ -226,10 +226,13 @@ class Bench:
             with contextlib.suppress(ValueError):  # it does not fit
                 excess = self._vram_mib(settings | batch, n_prompt + 1) - total_mib
                 excess += unused_mib if placement == "layer-split" else slot_mib
-                smaller = self.candidates(placement, max(0, self.expert_mib - excess))[0]
-                fitted = settings | batch | {k: v for k, v in smaller.items() if k in SIZES}
-                if self._vram_mib(fitted, n_prompt + 1) <= total_mib + 1:
-                    yield fitted
+                # A layer of larger experts that moves to RAM also enlarges the staging buffer.
+                for less_mib in (excess, excess + max(self.facts.expert_bytes) / 2**20):
+                    smaller = self.candidates(placement, max(0, self.expert_mib - less_mib))[0]
+                    fitted = settings | batch | {k: v for k, v in smaller.items() if k in SIZES}
+                    if self._vram_mib(fitted, n_prompt + 1) <= total_mib + 1:
+                        yield fitted
+                        break
 
     def best_for_prompts(self, placement: str, settings: Settings, n_prompt: int) -> Settings:
         """Of the two largest batches that fit and, for a short prompt, of leaving its experts to the CPU."""
