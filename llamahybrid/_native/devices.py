@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import threading
@@ -51,6 +52,8 @@ def follow_environment() -> None:
     with _registry_lock, with_native_errors(ValueError):
         if emulation() != _registered_emulation:
             _registered_emulation = ""
+            # It hooks into the CPU's backend, so its code must stay when ggml unloads it.
+            ctypes.CDLL(str(emulator_library()))
             if not lib.lh_load_emulated_device(os.fsencode(emulator_library())):
                 raise ValueError(f"cannot emulate {emulation()!r}")
             _registered_emulation = emulation()

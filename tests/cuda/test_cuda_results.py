@@ -127,7 +127,9 @@ def test_the_server_answers_three_at_once(tiny, load):
     prompts = [random_tokens(length, length) for length in (6, 40, 70)]
     llm = load("qwen35moe", **CPU)
     expected = [list(islice(llm.generate(prompt, temp=0), 12)) for prompt in prompts]
-    flags = "--moe-cache-hybrid --moe-cache-mib 0.7 -c 1024 -np 3 -ctk f32 -ctv f32 -fa off --metrics"
+    flags = (
+        "--moe-cache-hybrid --moe-cache-mib 0.7 -c 1024 -np 3 -ctk f32 -ctv f32 -fa off --metrics"
+    )
     with (
         http_server([*LLAMAHYBRID, "serve", "-m", tiny("qwen35moe"), *flags.split()]) as url,
         concurrent.futures.ThreadPoolExecutor(3) as threads,

@@ -1,10 +1,11 @@
-"""The emulated device counts the host's work and never times it."""
+"""The emulated device counts the host's work and never times it, and it can be changed."""
 
 import time
 
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support.probe import Probe, random_tokens
+from support.processes import run_python
 
 from devtools.synthetic import Shape, write_model
 from devtools.timeline import take_timeline
@@ -56,3 +57,17 @@ def test_a_prompt_through_the_cache_costs_the_device_no_more_than_without(emulat
             runs = [each for each in take_timeline() if each["lane"] == "kernels"]
             busy.append(sum(each["end_ns"] - each["start_ns"] for each in runs))
     assert busy[1] < 1.05 * busy[0]
+
+
+def test_one_process_may_emulate_several_machines_and_then_none(tiny):
+    code = """
+import os, sys
+from llamahybrid import Llama
+for machine in ["rtx4060-laptop", "rtx5060ti-pcie3", "", "rtx4060-laptop"]:
+    os.environ["LLAMAHYBRID_EMULATE"] = machine
+    with Llama(sys.argv[1], verbose=False) as llm:
+        llm("Hello", max_tokens=2)
+        print(llm.plan.placement)
+"""
+    placements = run_python(code, tiny("qwen3moe")).stdout.split()
+    assert placements == ["all-on-gpu", "all-on-gpu", "cpu", "all-on-gpu"]
