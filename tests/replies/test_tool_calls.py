@@ -227,6 +227,12 @@ def test_a_long_string_is_counted(most, model_with):
     assert not allows(llm, QWEN, schema, {"v": "x" * (most + 1)})
 
 
+def test_a_pattern_with_many_states_still_holds(model_with):
+    llm, schema = model_with(QWEN), object_of(v=TEXT | {"pattern": "^[^z]{0,900}$"})
+    assert allows(llm, QWEN, schema, {"v": "abc"})
+    assert not allows(llm, QWEN, schema, {"v": "xyz"})
+
+
 def test_many_limited_strings_share_their_rules(model_with):
     tools = [tool(f"f{n}", object_of(v=TEXT | {"maxLength": 1000 - n})) for n in range(20)]
     llm, start = model_with(QWEN), time.process_time()

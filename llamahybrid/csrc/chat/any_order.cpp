@@ -107,16 +107,6 @@ std::string other_name(const std::vector<std::string> & names, const std::vector
     return rule(0);
 }
 
-std::vector<uint32_t> code_points(const std::string & text) {
-    std::vector<uint32_t> points;
-    for (size_t at = 0; at < text.size();) {
-        const utf8_parse_result parsed = common_parse_utf8_codepoint(text, at);
-        points.push_back(parsed.codepoint);
-        at += std::max<size_t>(parsed.bytes_consumed, 1);
-    }
-    return points;
-}
-
 std::string class_member(uint32_t code_point) {
     return string_format(code_point < 0x100 ? "\\x%02X" : "\\U%08X", code_point);
 }

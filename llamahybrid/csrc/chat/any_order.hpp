@@ -26,7 +26,6 @@ std::string any_order(const MemberList & list, const std::string & name, const R
 // GBNF for any name but these, without control characters and those of `forbidden`.
 std::string other_name(const std::vector<std::string> & names, const std::vector<uint32_t> & forbidden, const std::string & name, const RuleSink & add_rule);
 
-std::vector<uint32_t> code_points(const std::string & text);
 
 // As it is spelled inside a character class.
 std::string class_member(uint32_t code_point);

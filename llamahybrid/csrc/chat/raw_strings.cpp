@@ -1,6 +1,7 @@
 #include "chat/raw_strings.hpp"
 
 #include "common.h"
+#include "grammar/code_points.hpp"
 #include "grammar/values.hpp"
 #include "json-schema-to-grammar.h"
 
@@ -56,10 +57,13 @@ std::string RawStrings::exactly(const std::string & text) const {
 }
 
 std::string RawStrings::within(const common_chat_schema_string & limits) {
-    if (!limits.pattern.empty()) {
+    // Keeping out the tag's first character takes no more states than the pattern has, unlike searching for the whole ending.
+    for (const bool seeks_ending : { true, false }) {
         try {
-            return matching(limits);
-        } catch (const BeyondGrammar &) { // check_schema has refused it if the tool is strict
+            if (!limits.pattern.empty()) {
+                return matching(limits, seeks_ending);
+            }
+        } catch (const BeyondGrammar &) { // if both fail, check_schema has refused a strict tool
         }
     }
     const bool has_most = limits.max_length >= limits.min_length && limits.max_length <= MAX_LENGTH;
@@ -72,7 +76,7 @@ std::string RawStrings::within(const common_chat_schema_string & limits) {
     return first;
 }
 
-std::string RawStrings::matching(const common_chat_schema_string & limits) const {
+std::string RawStrings::matching(const common_chat_schema_string & limits, bool seeks_ending) const {
     Regexes r;
     const Regexes::Id any = r.any_text();
     std::vector<Regexes::Id> followers;
@@ -82,7 +86,10 @@ std::string RawStrings::matching(const common_chat_schema_string & limits) const
     // With a long count, the followers' states would be too many.
     const Regexes::Id blanks = r.repeat(r.chars({ { '\t', '\n' }, { '\r', '\r' }, { ' ', ' ' } }), 0, UNBOUNDED);
     const Regexes::Id after_tag = limits.max_length > MAX_LENGTH_BESIDE_PATTERN ? any : r.sequence({ blanks, r.any_of(followers), any });
-    const Regexes::Id text = r.all_of({ strings_within(r, limits, UNBOUNDED), r.negate(r.sequence({ any, r.literal(ending_.tag), after_tag })) });
+    const uint32_t first = code_points(ending_.tag).front();
+    const Regexes::Id unended = seeks_ending ? r.negate(r.sequence({ any, r.literal(ending_.tag), after_tag })) :
+                                               r.repeat(r.chars(other_chars({ { first, first } })), 0, UNBOUNDED);
+    const Regexes::Id text = r.all_of({ strings_within(r, limits, UNBOUNDED), unended });
     const auto rule_of = [&](Regexes::Id id) { return r.to_grammar(id, Regexes::Spelling::raw, "text", add_rule_, limits.max_length); };
     if (!ending_.on_own_line) {
         return rule_of(text);

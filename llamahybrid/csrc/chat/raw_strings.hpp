@@ -37,7 +37,7 @@ class RawStrings {
     };
     using Place = std::tuple<size_t, int, int>; // a state of the search for the ending; the least and the most characters to come
 
-    std::string matching(const common_chat_schema_string & limits) const;
+    std::string matching(const common_chat_schema_string & limits, bool seeks_ending) const;
     std::string rule_at(const Place & place);
     std::string options_at(const Place & place);
     std::string coarsely_counted(int most);

@@ -3,6 +3,7 @@
 #include "chat/alternatives.hpp"
 #include "chat/raw_strings.hpp"
 #include "common.h"
+#include "grammar/code_points.hpp"
 #include "parsers/parsers.h"
 
 namespace lh {

@@ -1,6 +1,6 @@
 #include "grammar/regex.hpp"
 
-#include "unicode.h"
+#include "grammar/code_points.hpp"
 
 #include <algorithm>
 
@@ -11,16 +11,6 @@ constexpr int MAX_DEPTH = 200;
 constexpr size_t MAX_COMPARED = 16; // alternatives, each with each
 constexpr size_t MAX_AUTOMATON_STEPS = Budget::MAX_STEPS / 2;
 const CharRanges WRITABLE = { { 1, 0xD7FF }, { 0xE000, LAST_CHAR } }; // GBNF has no NUL, and UTF-8 no surrogates
-
-std::vector<uint32_t> code_points(const std::string & text) {
-    std::vector<uint32_t> found;
-    for (size_t at = 0; at < text.size();) {
-        const auto parsed = common_parse_utf8_codepoint(text, at);
-        found.push_back(parsed.codepoint);
-        at += std::max<size_t>(parsed.bytes_consumed, 1);
-    }
-    return found;
-}
 
 // Measures what may follow each state, and leaves out those from which no match can be reached.
 Automaton without_dead_ends(std::vector<Automaton::State> states) {
