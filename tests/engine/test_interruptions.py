@@ -26,9 +26,9 @@ def test_sigterm_ends_the_server_with_requests_running_and_queued(tiny, emulate,
     def ask(stream):
         body = {"prompt": "a", "ignore_eos": True, "stream": stream}
         try:
-            return DIRECT.open(f"{url}/v1/completions", json.dumps(body).encode()).status
+            return DIRECT.open(f"{url}/v1/completions", json.dumps(body).encode())
         except urllib.error.HTTPError as error:
-            return error.code
+            return error
 
     with (
         running(
@@ -37,20 +37,23 @@ def test_sigterm_ends_the_server_with_requests_running_and_queued(tiny, emulate,
         concurrent.futures.ThreadPoolExecutor() as pool,
     ):
         try:
-            statuses = []
+            replies = []
             for stream, state in [
                 (False, "processing 1"),
                 (False, "deferred 1"),
                 (True, "deferred 2"),
             ]:
-                statuses.append(pool.submit(ask, stream))
+                replies.append(pool.submit(ask, stream))
                 while f"requests_{state}" not in DIRECT.open(f"{url}/metrics").read().decode():
                     time.sleep(0.05)
+            replies[-1].result()  # a stream gets its headers while it waits
             server.terminate()
             assert server.wait(30) == 0
         finally:
             server.kill()
-    assert [each.result() for each in statuses] == [503] * 3 and Profile.load(profile).scores.any()
+    assert [each.result().status for each in replies] == [503, 503, 200]
+    assert all(b"the server is stopping" in each.result().read() for each in replies)
+    assert Profile.load(profile).scores.any()
 
 
 FORK = """
