@@ -12,6 +12,7 @@ from typing import Any
 from llamahybrid._drafting import drafters
 from llamahybrid._drafting.features import Feature
 from llamahybrid._drafting.source import Source, missing_mtp
+from llamahybrid._formats.files import StrPath
 from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._planning.costs import CACHES, HYBRID, MIB, expert_rates
 from llamahybrid._planning.dry_run import LoadRequest, Memory
@@ -87,7 +88,7 @@ class Planned:
 
 
 def load_request(
-    path: str,
+    path: StrPath,
     settings: LoadSettings,
     *,
     draft_model: Any = None,
@@ -98,7 +99,7 @@ def load_request(
     config, drafter = drafters.requested(settings, draft_model, facts)
     files = list(filter(None, [settings.lora_path, *other_files]))
     return LoadRequest(
-        path, facts, settings.but(draft=config), config, drafter, prepare_context, files
+        os.fspath(path), facts, settings.but(draft=config), config, drafter, prepare_context, files
     )
 
 

@@ -164,6 +164,7 @@ def test_the_profile_none_keeps_no_file(tiny, tmp_path, monkeypatch):
 
 def test_the_emulated_device_keeps_to_the_threads_given(tiny):
     code = "import sys, psutil, llamahybrid; before = psutil.Process().num_threads()\n"
-    code += "llm = llamahybrid.Llama(sys.argv[1], n_threads=1, moe_cache_mib=1, verbose=False)\n"
+    code += "llm = llamahybrid.Llama(sys.argv[1], n_threads=1, moe_cache_mib=1, verbose=False, "
+    code += "moe_cache_profile=False)\n"  # whose saver sleeps on a thread of its own
     code += "llm('a', max_tokens=3); print(psutil.Process().num_threads() - before)"
     assert run_python(code, tiny("qwen3moe")).stdout == "0\n"
