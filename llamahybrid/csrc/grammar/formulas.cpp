@@ -48,6 +48,7 @@ FormulaId Formulas::constant(const Json & value) {
             shape.object.demand(name).required = true;
         }
         rules.others = NOTHING;
+        rules.evaluates = false;
         shape.object.rules.push_back(std::make_shared<const PropertyRules>(std::move(rules)));
     } else {
         auto constants = std::make_shared<Constants>();

@@ -86,6 +86,7 @@ struct PropertyRules {
     std::vector<std::pair<PatternPtr, FormulaId>> patterned;
     FormulaId others = ANYTHING, names = ANYTHING;
     bool lists = false, has_others = false; // whether the schema has those keywords
+    bool evaluates = true;                  // for unevaluatedProperties; a constant's properties do not count
 };
 
 struct Demand {

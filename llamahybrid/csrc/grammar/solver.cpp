@@ -145,6 +145,9 @@ Solver::Shapes Solver::apply_sealed(const Shapes & shapes, const Formula & formu
         PropertyRules seal;
         bool evaluates_all = false;
         for (const auto & rules : inner.object.rules) {
+            if (!rules->evaluates) {
+                continue;
+            }
             r_.budget.spend(8 * rules->listed.size());
             evaluates_all |= rules->has_others;
             for (const auto & listed : rules->listed) {
