@@ -92,7 +92,8 @@ class LowLevel(Stock):  # type: ignore[misc]
             # An image has no tokens by which a state could be tried, or made again.
             may_hold_images = hasattr(self.chat_handler, "clip_model_path")
             if self._is_own(state, trust_unnamed=may_hold_images):
-                self._restore(state)
+                saved_states.load(self._sequence, state)
+                self._drafters.load(getattr(state, "drafters", {}))
             else:  # which is slower, and right whichever model saved it
                 self.reset()
                 self._sequence.extend(state.input_ids[: state.n_tokens], "last")
@@ -104,10 +105,6 @@ class LowLevel(Stock):  # type: ignore[misc]
         if state.n_tokens > self.n_ctx():
             raise ValueError(f"the state has {state.n_tokens} tokens, and n_ctx is {self.n_ctx()}")
         return is_named or trust_unnamed or saved_states.agrees_with_model(self._sequence, state)
-
-    def _restore(self, state: Any) -> None:
-        saved_states.load(self._sequence, state)
-        self._drafters.load(getattr(state, "drafters", {}))
 
     def eval(self, tokens: Sequence[int]) -> None:
         """Runs the tokens after those so far."""

@@ -94,7 +94,9 @@ class CachedStates:
         if cached > shared_prefix(self._llm._input_ids, prompt):
             with contextlib.suppress(ValueError, RuntimeError):  # it is another model's: a miss
                 if self._llm._is_own(state):
-                    self._llm._restore(state)  # without its seed, which would repeat a reply
+                    seed = self._llm._seed  # the state's would repeat an earlier reply's draws
+                    self._llm.load_state(state)  # which a program may have wrapped
+                    self._llm.set_seed(seed)
 
     def store(self, tokens: Sequence[int]) -> None:
         self._cache[tokens] = self._llm.save_state()

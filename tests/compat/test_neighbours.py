@@ -94,6 +94,7 @@ def test_the_openai_client_talks_to_llama_cpp_pythons_server(granite):
             "messages": [{"role": "user", "content": "What is the capital of France?"}],
             "temperature": 0,
             "max_tokens": 12,
+            "stop": ["."],  # whether the reply goes on after it is a near-tie
         }
         whole = client.chat.completions.create(**request).choices[0].message.content
         streamed = "".join(
