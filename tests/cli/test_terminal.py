@@ -157,8 +157,8 @@ def chat_in_a_terminal(*arguments):
 
     streams = dict.fromkeys(["stdin", "stdout", "stderr"], theirs)
     with subprocess.Popen(
-        [*LLAMAHYBRID, "chat", *map(str, arguments)],
-        env=os.environ | {"TERM": "xterm"},
+        [*LLAMAHYBRID, "chat", *map(str, arguments), "--temp", "0"],
+        env=os.environ | {"TERM": "xterm", "COLUMNS": "200"},  # so that no awaited text is wrapped
         preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),
         **streams,
     ) as chat:
