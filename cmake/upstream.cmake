@@ -5,10 +5,10 @@ set(LLAMA_DIR "${UPSTREAM_DIR}/vendor/llama.cpp")
 set(PYTHON_LAYER_DIR "${PROJECT_BINARY_DIR}/python-layer")
 
 file(GLOB patches CONFIGURE_DEPENDS patches/*.patch)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${patches} vendor/pin.json scripts/upstream.py)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${patches} vendor/pin.json buildsystem/upstream.py)
 execute_process(
-    COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/scripts/upstream.py" prepare --python-layer "${PYTHON_LAYER_DIR}"
-    RESULT_VARIABLE failed ERROR_VARIABLE reason)
+    COMMAND "${Python_EXECUTABLE}" -m buildsystem.upstream prepare --python-layer "${PYTHON_LAYER_DIR}"
+    WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}" RESULT_VARIABLE failed ERROR_VARIABLE reason)
 if (failed)
     message(FATAL_ERROR "${reason}")
 endif()

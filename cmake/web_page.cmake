@@ -6,7 +6,7 @@ if (NOT LLAMAHYBRID_WEB_PAGE)
     file(REMOVE_RECURSE "${embedded}")
 elseif (NOT LLAMAHYBRID_PLUGIN)
     message(STATUS "Looking for the server's web page; Node.js takes a few minutes to build it")
-    execute_process(COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/scripts/web_page.py"
+    execute_process(COMMAND "${Python_EXECUTABLE}" -m buildsystem.web_page WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}"
         RESULT_VARIABLE failed OUTPUT_VARIABLE built ERROR_VARIABLE reason OUTPUT_STRIP_TRAILING_WHITESPACE)
     if (NOT failed)
         file(COPY "${PROJECT_SOURCE_DIR}/${built}/" DESTINATION "${embedded}")

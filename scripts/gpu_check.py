@@ -82,7 +82,7 @@ def pack(args: argparse.Namespace) -> None:
     shutil.rmtree(KIT, ignore_errors=True)
     to_build = requirements("requires")
     python("-m", "pip", "install", "--upgrade", "--target", PACKAGES, *to_build, log="pack.log")
-    python(ROOT / "scripts/upstream.py", "prepare", log="pack.log")
+    python("-m", "buildsystem.upstream", "prepare", log="pack.log", PYTHONPATH=str(ROOT))
     target = ["--only-binary=:all:", "--python-version", args.python_version]
     needs = [*to_build, *requirements("dependencies"), *PYTHON_3_10_NEEDS]
     python("-m", "pip", "download", *target, "-d", KIT, *needs, log="pack.log")

@@ -27,7 +27,7 @@ jobs:
       - uses: actions/setup-node@v4
         with:
           node-version: 24
-      - run: python3 -m venv .venv && .venv/bin/pip install unearth patch-ng && .venv/bin/python scripts/web_page.py
+      - run: python3 -m venv .venv && .venv/bin/pip install unearth patch-ng && .venv/bin/python -m buildsystem.web_page
       - uses: actions/upload-artifact@v4
         with:
           name: web-page

@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from llamahybrid._cli import Parser, draft_flags, setting_flags, windows_console
+from llamahybrid._cli import Parser, draft_flags, windows_console
 
 EXAMPLE = """The first argument may be the model: a GGUF, or OWNER/REPO[:QUANT].
 Foreign web pages are refused unless --cors-origins names them; `*` counts only if you give it.
@@ -59,7 +59,6 @@ def main(arguments: Sequence[str]) -> None:
         command, environment = planned_here(arguments)
         subprocess.run(command, env=environment, check=False)
         draft_flags.add(parser := Parser(usage=argparse.SUPPRESS, add_help=False))
-        setting_flags.add(parser, ["moe_ram_mib", "moe_pinned_mib"])
         print(f"\n{parser.format_help()}\n{EXAMPLE}")
     elif sys.platform == "win32":  # which cannot replace a process
         command, environment = planned_in_a_child(arguments)

@@ -6,6 +6,7 @@ Run as a module, it writes that as JSON to the file that its first argument name
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import json
 import os
 import sys
@@ -21,12 +22,12 @@ from llamahybrid._cli import (
     setting_flags,
 )
 from llamahybrid._cli.server_drafting import ServerDrafting
+from llamahybrid._engine import loading
 from llamahybrid._formats.gguf_facts import model_name, read_facts
 from llamahybrid._formats.permissions import create_private_file
 from llamahybrid._native import LIBRARY_FOLDER, backends, devices
 from llamahybrid._planning.defaults import for_hand_placement
 from llamahybrid._planning.plan import Planned, load_request, plan_for_agents
-from llamahybrid._replies.templates import with_tool_calls
 from llamahybrid._settings.load import LoadSettings
 from llamahybrid._store import hub
 
@@ -56,7 +57,7 @@ def _given(args: argparse.Namespace) -> LoadSettings:
 def _planned(
     args: argparse.Namespace, given: LoadSettings, drafting: ServerDrafting
 ) -> tuple[Planned, list[str]]:
-    """The plan, and the flags for slots."""
+    """The plan, and the flags for what is no load setting."""
     # Each slot of a recurrent model has its own state and snapshots, which would come out of the cache.
     asked_slots = max(0, args.parallel or 0)
     n_slots = asked_slots or (1 if read_facts(args.model).recurrent else USUAL_SLOTS)
@@ -75,7 +76,10 @@ def _planned(
     )
     planned = plan_for_agents(request)
     print(planned.plan, file=sys.stderr, flush=True)
-    return planned, ["--fit", "off", *([] if asked_slots else ["-np", str(n_slots), "-kvu"])]
+    words = ["--fit", "off", *([] if asked_slots else ["-np", str(n_slots), "-kvu"])]
+    if (rates := planned.prefill_rates) and not args.prefill_rates:
+        words += ["--moe-prefill-rates", ",".join(map(str, dataclasses.astuple(rates)))]
+    return planned, words
 
 
 def _downloaded(args: argparse.Namespace, given: LoadSettings) -> list[str]:
@@ -95,11 +99,10 @@ def _downloaded(args: argparse.Namespace, given: LoadSettings) -> list[str]:
     return words
 
 
-def _arguments(typed: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Also the variables that go with them."""
+def _arguments(typed: Sequence[str]) -> list[str]:
     args, groups = server_flags.parse(typed)
     settings = given = _given(args)
-    variables = {}
+    loading.check(given)
     if args.log_file and not Path(args.log_file).exists():  # a verbose log holds the prompts
         create_private_file(Path(args.log_file))
     added = [] if "--metrics" in typed else ["--metrics"]
@@ -114,23 +117,16 @@ def _arguments(typed: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         settings = for_hand_placement(given)
     elif args.model:
         planned, words = _planned(args, given, drafting)
-        settings, variables = planned.settings, {"LLAMAHYBRID_RATES": planned.prompt_rates}
+        settings = planned.settings
         added, has_room = added + words, bool(planned.drafter)
-    draft_words, draft_variables = drafting.launch(has_room=has_room)
-    if args.model and not args.template and "--no-jinja" not in typed:
-        template = read_facts(args.model).metadata.get("tokenizer.chat_template", "")
-        if template and "tool_calls" not in template:  # the server would find no calls
-            added += ["--chat-template", with_tool_calls(template)]
+    draft_words = drafting.flags(has_room=has_room)
 
     new = {
         name: value
         for name, value in settings.arguments().items()
         if name.startswith(RESPELLED) or value != getattr(given, name)
     }
-    new.pop("moe_pinned_mib", None)
-    for key, n_bytes in settings.budgets.items():
-        added += ["--override-kv", f"{key}=int:{n_bytes}"]
-    if new.pop("moe_ram_mib", None):
+    if settings.ram_bytes:
         for name, words in WHEN_RAM_IS_SHORT.items():
             added += [] if getattr(args, name) else words
     kept = [  # the server aborts on a very large count
@@ -144,19 +140,19 @@ def _arguments(typed: Sequence[str]) -> tuple[list[str], dict[str, str]]:
         IN_THE_SERVERS_WORDS.get(" ".join(each), each) for each in kept + setting_flags.spell(new)
     )
     words = [word for flag in spelled for word in flag]
-    return words + added + draft_words, variables | draft_variables
+    return words + added + draft_words
 
 
 def launch(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     """The command line and its environment."""
     wants_help = {"-h", "--help"} & set(arguments)
-    words, variables = (arguments, {}) if wants_help else _arguments(arguments)
+    words = arguments if wants_help else _arguments(arguments)
     command = [str(LIBRARY_FOLDER / "llama-server"), *words]
     respelled = (*(f"LLAMA_ARG_{name.upper()}" for name in RESPELLED), "LLAMA_ARG_SPEC_DRAFT_MODEL")
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(respelled)
     }
-    environment |= variables | backends.server_environment()
+    environment |= backends.server_environment()
     if devices.emulation():
         devices.follow_environment()  # raises here for a wrong description; the server would not
         environment["GGML_BACKEND_PATH"] = str(devices.emulator_library())

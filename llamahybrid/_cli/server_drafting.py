@@ -1,10 +1,9 @@
-"""Tells llama-server of a drafter: by its own flags, and by a variable for csrc/draft/serving."""
+"""Tells llama-server of a drafter: by llama.cpp's flags, and by those of csrc/flags."""
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 import os
 from pathlib import Path
 
@@ -15,7 +14,6 @@ from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._settings.draft_config import DraftConfig
 from llamahybrid._store.folders import cache_folder
 
-VARIABLE = "LLAMAHYBRID_DRAFT"
 SPEC_TYPES = {
     "mtp": "draft-mtp",
     "assistant": "draft-mtp",
@@ -50,8 +48,7 @@ class ServerDrafting:
         asked = USUAL_LONGEST if self.config.n_max is None else self.config.n_max
         self.longest: int = self.source.longest_draft(self.config) if self.source else asked
 
-    def launch(self, *, has_room: bool) -> tuple[list[str], dict[str, str]]:
-        """Flags and variables."""
+    def flags(self, *, has_room: bool) -> list[str]:
         args, source = self._args, self.source if has_room else None
         path = (source.path if source else self.foreign_file) if args.model else args.drafter
         words = ["-md", os.fspath(path)] if path else []
@@ -63,31 +60,30 @@ class ServerDrafting:
             words += ["--spec-type", SPEC_TYPES[source.kind] if source else "none"]
         if source and args.spec_type in (None, SPEC_TYPES[source.kind]):
             words += ["--spec-ngram-simple-size-m", str(self.longest)] * (source.kind == "ngram")
-            return words, {VARIABLE: json.dumps(self._described(source))}
+            return words + self._our_flags(source)
         others = draft_flags.changed(self.config).keys() - {"n_max"}
         if others and (args.spec_type or args.by_hand or not args.model):
             raise ValueError(
                 "of the drafting flags, only --spec-draft-n-max works with llama.cpp's own "
                 "drafting: name a model and a --drafter, and leave --spec-type out"
             )
-        return words, {}
+        return words
 
-    def _described(self, source: Source) -> dict[str, object]:
+    def _our_flags(self, source: Source) -> list[str]:
         config = self.config
         _refuse_what_the_server_lacks(source, config)
         wanted = features.clustered_head(source, config, None).active
         clusters = head_files.find_clusters(source, config) if wanted else None
-        lora = config.drafter_lora_path
-        adapter = head_files.lora_as_adapter(lora, source, cache_folder("adapters")) if lora else ""
-        return {
-            "kind": source.kind,
-            "longest": self.longest,
-            "first": source.first_length(config),
-            "min_output": features.min_output(config),
-            "clusters": str(clusters.centroids.path) if clusters else "",
-            "n_searched": head_files.n_searched(clusters, config),
-            "lora": str(adapter),
-        }
+        words = ["--spec-llamahybrid", "--spec-min-output", str(features.min_output(config))]
+        if config.adaptive:
+            words += ["--spec-first-length", str(source.first_length(config))]
+        if clusters:
+            words += ["--spec-head-clusters", str(clusters.centroids.path)]
+            words += ["--spec-head-topk", str(head_files.n_searched(clusters, config))]
+        if lora := config.drafter_lora_path:
+            adapter = head_files.lora_as_adapter(lora, source, cache_folder("adapters"))
+            words += ["--spec-lora", str(adapter)]
+        return words
 
 
 def _refuse_what_the_server_lacks(source: Source, config: DraftConfig) -> None:

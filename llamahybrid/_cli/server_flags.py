@@ -19,7 +19,7 @@ VALUES = {
     "spec_type": ("--spec-type", "SPEC_TYPE"),
     "drafter_batch": ("--spec-draft-n-ubatch", "SPEC_DRAFT_N_UBATCH"),
     "parallel": ("-np --parallel", "N_PARALLEL"),
-    "template": ("--chat-template --chat-template-file", "CHAT_TEMPLATE CHAT_TEMPLATE_FILE"),
+    "prefill_rates": ("--moe-prefill-rates", ""),
     "mmproj": ("-mm --mmproj", "MMPROJ"),
     "alias": ("-a --alias", "ALIAS"),
     "cache_ram": ("-cram --cache-ram", "CACHE_RAM"),
@@ -42,31 +42,32 @@ def _variable(names: str) -> str | None:
     return next(filter(None, (os.environ.get(f"LLAMA_ARG_{name}") for name in names.split())), None)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Action]]:
+    """Also its flags, by each of their spellings."""
     parser = Parser(prog="llamahybrid serve", add_help=False)
-    setting_flags.add(parser)
-    draft_flags.add(parser)
+    actions = [*setting_flags.add(parser), *draft_flags.add(parser)]
     parser.set_defaults(drafter=_variable("SPEC_DRAFT_MODEL"))
     if n_max := _variable("SPEC_DRAFT_N_MAX"):
         parser.set_defaults(n_max=n_max)
+    add = parser.add_argument
     for name, (spellings, variables) in VALUES.items():
         kind = int if name == "parallel" else str
-        parser.add_argument(*spellings.split(), dest=name, type=kind, default=_variable(variables))
+        actions.append(add(*spellings.split(), dest=name, type=kind, default=_variable(variables)))
     for name, (spellings, variables) in SWITCHES.items():
         on = SWITCH_WORDS.get(_variable(variables) or "")
-        parser.add_argument(*spellings.split(), dest=name, action="store_true", default=on)
-    return parser
+        actions.append(add(*spellings.split(), dest=name, action="store_true", default=on))
+    return parser, {flag: action for action in actions for flag in action.option_strings}
 
 
 def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[tuple[str, list[str]]]]:
     """Also gives the words in groups, each after the name of what it sets, or after ""."""
     if words and not words[0].startswith("-"):
         words = ["-hf" if flags.is_on_hub(words[0]) else "-m", *words]
-    parser, rest = _parser(), iter(words)
+    (parser, actions), rest = _parser(), iter(words)
     groups = []
     for word in rest:
         flag = word.replace("_", "-") if word.startswith("--") else word
-        if action := parser._option_string_actions.get(flag):
+        if action := actions.get(flag):
             value = None if action.nargs == 0 else next(rest, None)
             groups.append((action.dest, [flag] if value is None else [flag, value]))
         else:

@@ -22,8 +22,9 @@ def _parse(name: str, text: str) -> Any:
         raise argparse.ArgumentTypeError(f"{text!r} is not a value for {name}") from None
 
 
-def add(parser: argparse.ArgumentParser, names: Iterable[str] = SETTINGS) -> None:
+def add(parser: argparse.ArgumentParser, names: Iterable[str] = SETTINGS) -> list[argparse.Action]:
     group = parser.add_argument_group("settings", "Whatever is left out is planned.")
+    actions = []
     for name in names:
         kind, about, flags = SETTINGS[name]
         for flag in flags:
@@ -31,10 +32,13 @@ def add(parser: argparse.ArgumentParser, names: Iterable[str] = SETTINGS) -> Non
             if flag.value is None:
                 how = {"type": functools.partial(_parse, name), "metavar": kind.placeholder}
             about = about if flag is flags[0] else ""
-            group.add_argument(
-                *flag.spellings, dest=name, default=argparse.SUPPRESS, help=about, **how
+            actions.append(
+                group.add_argument(
+                    *flag.spellings, dest=name, default=argparse.SUPPRESS, help=about, **how
+                )
             )
     parser.set_defaults(setting_names=list(names))
+    return actions
 
 
 def _from_environment() -> Iterator[tuple[str, Any]]:

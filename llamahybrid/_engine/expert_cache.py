@@ -1,16 +1,10 @@
-"""Control of the expert cache: setting it up and reading its counters."""
+"""The expert cache's counters."""
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import os
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from llamahybrid._native import as_pointer, devices, ffi, lib
-from llamahybrid._settings.load import LoadSettings
+from llamahybrid._native import as_pointer, ffi, lib
 
 
 @dataclass(frozen=True)
@@ -72,34 +66,3 @@ def cache_stats(ctx: int) -> CacheStats:
         total.disk_bytes,
         total.ram_bytes,
     )
-
-
-def place_weights(settings: LoadSettings, model_params: Any) -> list[object]:
-    """Sets llama.cpp's model parameters. Returns the memory they point into, to be kept."""
-    kept: list[object] = []
-    gpus = devices.gpus(settings.rpc_servers)
-    if settings.rpc_servers or devices.emulation():
-        handles = [gpu.handle for gpu in gpus]
-        kept.append(listed := (ctypes.c_void_p * (len(handles) + 1))(*handles))
-        model_params.devices = ctypes.addressof(listed)
-    if pattern := settings.host_tensor_pattern:
-        kept += (memory := [ffi.new("char[]", pattern.encode()), ffi.new("void *[4]")])
-        lib.lh_keep_in_host_memory(as_pointer("struct llama_model_params", model_params), *memory)
-    if settings.cache_bytes:
-        model_params.use_extra_bufts = False  # experts repacked for the CPU cannot be cached
-    return kept
-
-
-@contextlib.contextmanager
-def cache_for_new_context(
-    settings: LoadSettings, context_params: Any, rates: str = ""
-) -> Iterator[None]:
-    context_params.moe_cache_size = settings.cache_bytes
-    context_params.moe_cache_cpu_share = settings.moe_cache_cpu_share or 0
-    profile = os.fsencode(settings.profile_path or "")
-    lib.lh_use_options(settings.hybrid, settings.upload_mib, profile)
-    lib.lh_use_rates(rates.encode())
-    try:
-        yield
-    finally:
-        lib.lh_use_options(False, 0, ffi.NULL)

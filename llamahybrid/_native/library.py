@@ -8,11 +8,12 @@ import ctypes
 import re
 import warnings
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import cffi
+
+from llamahybrid._settings.limits import ENGINE_HEADER
 
 try:
     from llamahybrid._llama_cpp import _logger
@@ -29,8 +30,7 @@ LIBRARY_FOLDER = Path(llama._lib._name).parent
 
 
 def _declarations() -> str:
-    header = (resources.files("llamahybrid") / "csrc/llamahybrid.h").read_text(encoding="utf-8")
-    return re.sub(r"\w+_API ", "", header.split("// BEGIN CFFI")[1].split("// END CFFI")[0])
+    return re.sub(r"\w+_API ", "", ENGINE_HEADER.split("// BEGIN CFFI")[1].split("// END CFFI")[0])
 
 
 ffi: Any = cffi.FFI()

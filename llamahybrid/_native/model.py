@@ -8,19 +8,30 @@ from collections.abc import Iterable
 from typing import Any
 
 from llamahybrid._llama_cpp import _internals
-from llamahybrid._native import as_pointer, llama
+from llamahybrid._native import as_pointer, ffi, lib, llama
 
 CLOSED = "the model has been closed"
 
 
 class Model(_internals.LlamaModel):  # type: ignore[misc]
-    def __init__(self, path: str, params: Any) -> None:
+    def __init__(
+        self, path: str, params: Any, options: Any = ffi.NULL, *, keeps: object = None
+    ) -> None:
+        """`options` points to an `lh_options`, and `keeps` is memory that `params` points into."""
+        self._options, self._kept = options, keeps
         self._lock = (
             threading.RLock()
         )  # tokenizing takes no other lock, and must not race with close()
         self.model = None
         # Told to be quiet, it would silence the whole process's stderr.
         super().__init__(path_model=path, params=params, verbose=True)
+
+    def _load_from_file(self, path: bytes, params: Any) -> int | None:
+        paths, options, self._options = [ffi.new("char[]", path)], self._options, None
+        model = lib.lh_load_model(
+            paths, 1, as_pointer("struct llama_model_params", params), options
+        )
+        return int(ffi.cast("uintptr_t", model)) or None
 
     @property
     def vocab(self) -> Any:

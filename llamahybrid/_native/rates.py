@@ -34,11 +34,16 @@ class GpuRates:
     round_trip_us: float
     copy_us: float
     launch_us: float
-    hand_over_us: float  # to the CPU and back, through ggml's scheduler
+    hand_over_us: float  # a CPU-GPU sync: to the CPU and back, through ggml's scheduler
+
+
+# The fields here are the keys that `doctor`, `plan` and the stored measurements use.
+IN_THE_ENGINE = {"link_gbps": "pcie_gbps", "hand_over_us": "sync_us"}
 
 
 def _from_struct(kind: type[Rates], measured: Any) -> Rates:
-    return kind(*(getattr(measured, field.name) for field in dataclasses.fields(kind)))
+    names = (IN_THE_ENGINE.get(field.name, field.name) for field in dataclasses.fields(kind))
+    return kind(*(getattr(measured, name) for name in names))
 
 
 def measure_cpu(

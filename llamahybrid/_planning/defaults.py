@@ -60,7 +60,12 @@ def filled_in(request: LoadRequest, machine: Machine) -> LoadSettings:
 
 def for_hand_placement(given: LoadSettings) -> LoadSettings:
     """Nothing is planned then, but the cores and a budget for experts mean what they always do."""
-    return given.with_defaults(n_threads=usable_cores(), use_mmap=False if given.budgets else None)
+    has_budget = given.ram_bytes or given.has("moe_pinned_mib")
+    return given.with_defaults(
+        n_threads=usable_cores(),
+        use_mmap=False if has_budget else None,
+        moe_cache_hybrid=given.hybrid or None,
+    )
 
 
 def smaller_settings(request: LoadRequest, settings: LoadSettings) -> Iterator[LoadSettings]:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from llamahybrid._drafting import drafters, network
 from llamahybrid._drafting.source import Source
-from llamahybrid._engine import expert_cache, parallel
+from llamahybrid._engine import loading, parallel
 from llamahybrid._formats.gguf_facts import ModelFacts
 from llamahybrid._llama_cpp import _internals
 from llamahybrid._llama_cpp.llama import Llama as Stock
@@ -84,7 +84,7 @@ class _DryRun(Stock):  # type: ignore[misc]
         self._settings = settings.but(moe_cache_profile=False)
         self._drafter = request.drafter if settings.draft else None
         kv_overrides = {**overrides, **(settings.kv_overrides or {})} or None
-        arguments = settings.but(numa=False, kv_overrides=kv_overrides).stock_arguments()
+        arguments = settings.but(numa=False, kv_overrides=kv_overrides).arguments()
         try:
             with contextlib.suppress(_MeasuredError), with_native_errors(ValueError):
                 super().__init__(request.path, **arguments, verbose=False)
@@ -92,10 +92,9 @@ class _DryRun(Stock):  # type: ignore[misc]
             self.close()
 
     def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:
-        self._kept = expert_cache.place_weights(self._settings, params)
         drafters.prepare_model(params, self._drafter)
         params.no_alloc, params.load_mode = True, llama.LLAMA_LOAD_MODE_NONE
-        return Model(path_model, params)
+        return loading.load_model(path_model, params, self._settings)
 
     def _new_context(self, *, model: Model, params: Any, verbose: bool) -> NoReturn:
         if self._settings.flash_attn is None:
@@ -103,8 +102,7 @@ class _DryRun(Stock):  # type: ignore[misc]
         drafters.prepare_context(params, self._drafter, self._request.draft_config)
         parallel.prepare_context(params, self._settings, model.model)
         self._request.prepare_context(params)
-        with expert_cache.cache_for_new_context(self._settings, params):
-            context = _internals.LlamaContext(model=model, params=params)
+        context = loading.new_context(model, params, self._settings)
         extras = self._drafters_bytes(context)
         extras[0] += sum(
             Path(path).stat().st_size for path in self._request.other_files if Path(path).is_file()

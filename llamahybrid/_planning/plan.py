@@ -12,9 +12,10 @@ from typing import Any
 from llamahybrid._drafting import drafters
 from llamahybrid._drafting.features import Feature
 from llamahybrid._drafting.source import Source, missing_mtp
+from llamahybrid._engine import loading
 from llamahybrid._formats.files import StrPath
 from llamahybrid._formats.gguf_facts import read_facts
-from llamahybrid._planning.costs import CACHES, HYBRID, MIB, expert_rates
+from llamahybrid._planning.costs import CACHES, HYBRID, MIB
 from llamahybrid._planning.dry_run import LoadRequest, Memory
 from llamahybrid._planning.fitting import LARGER_PAGE_FILE
 from llamahybrid._planning.gpu_advice import unused_gpu
@@ -75,16 +76,16 @@ class Planned:
         return self.planner.disk_seconds(self.choice.layout)
 
     @property
-    def prompt_rates(self) -> str:
-        """For the hybrid cache to share a prompt's experts by. A remote GPU takes none of them."""
-        small = sum(self.planner.facts.expert_bytes) < 64 * MIB
-        if self.choice.layout.kind != HYBRID or small or self.settings.rpc_servers:
-            return ""
-        rates = expert_rates(self.planner.facts, self.planner.machine.rates)
+    def prefill_rates(self) -> loading.PrefillRates | None:
+        """None leaves the engine's defaults. A remote GPU takes no part in prefill offload."""
+        tiny = sum(self.planner.facts.expert_bytes) < 64 * MIB
+        if self.choice.layout.kind != HYBRID or tiny or self.settings.rpc_servers:
+            return None
+        rates = self.planner.cost_model.expert_rates
         pinned = self.choice.layout.pinned
         staged = min(rates.link_gbps, rates.ram_gbps / STAGED_TRAFFIC)
-        link = 1 / (pinned / rates.link_gbps + (1 - pinned) / staged)
-        return f"{link} {rates.fused_gbps} {rates.batch_gbps} {rates.tflops}"
+        pcie = 1 / (pinned / rates.link_gbps + (1 - pinned) / staged)
+        return loading.PrefillRates(pcie, rates.fused_gbps, rates.batch_gbps, rates.tflops)
 
 
 def load_request(
@@ -95,6 +96,7 @@ def load_request(
     prepare_context: Callable[[Any], None] = lambda _: None,
     other_files: Sequence[str | None] = (),
 ) -> LoadRequest:
+    loading.check(settings)
     facts = read_facts(path)  # names a file's fault better than llama.cpp does
     config, drafter = drafters.requested(settings, draft_model, facts)
     files = list(filter(None, [settings.lora_path, *other_files]))

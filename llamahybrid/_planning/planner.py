@@ -247,8 +247,12 @@ class Planner:
             filter(None, (self._best(kind, self.room) for kind in self._kinds())), key=self.seconds
         )
 
+    @functools.cached_property
+    def cost_model(self) -> costs.CostModel:
+        return costs.CostModel(self.facts, self.machine.rates)
+
     def seconds(self, layout: Layout) -> float:
-        in_memory = costs.token_seconds(self.facts, self.machine.rates, layout)
+        in_memory = self.cost_model.token_seconds(layout)
         return in_memory + self.disk_seconds(layout)
 
     def disk_seconds(self, layout: Layout) -> float:
@@ -320,9 +324,8 @@ class Planner:
                 "moe_cache_hybrid": layout.kind == HYBRID,
             }
         if layout.kind == HYBRID:
-            facts, rates = self.facts, self.machine.rates
-            settings["moe_cache_upload_mib"] = costs.upload_mib(
-                facts, rates, layout, DEFAULT_UPLOAD_MIB
+            settings["moe_cache_upload_mib"] = self.cost_model.upload_mib(
+                layout, DEFAULT_UPLOAD_MIB
             )
         return self._base.but(**settings | self.given.arguments())
 

@@ -8,8 +8,6 @@ from typing import Any
 from llamahybrid._replies import schemas
 from llamahybrid._replies.templates import ChatSession, Template
 
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-
 
 def _field(message: Any, name: str) -> Any:
     return message.get(name) if isinstance(message, Mapping) else getattr(message, name, None)
@@ -42,24 +40,6 @@ def check_grammar(grammar: Any, response_format: Any, *, calls_tools: bool) -> N
         )
 
 
-def _effort_variables(effort: str | None, template: Template) -> dict[str, Any]:
-    """As llama-server reads it."""
-    if effort is None:
-        return {}
-    levels = template.abilities["reasoning_effort_levels"]
-    if effort == "none":  # as a level, it would make some templates fail
-        return {"enable_thinking": False} | (
-            {"reasoning_effort": effort} if effort in levels else {}
-        )
-    if effort in template.abilities["reasoning_effort_rejected"] or effort not in (
-        *EFFORTS,
-        *levels,
-    ):
-        known = ", ".join(dict.fromkeys(["none", *(levels or EFFORTS)]))
-        raise ValueError(f"reasoning_effort must be one of {known} for this model, not {effort!r}")
-    return {"reasoning_effort": effort}
-
-
 class ChatRequest:
     def __init__(
         self,
@@ -75,8 +55,7 @@ class ChatRequest:
         continue_final_message: bool = False,
         reasoning_effort: str | None = None,
     ) -> None:
-        needs_calls = tools or (isinstance(messages, Sequence) and any(map(_has_calls, messages)))
-        self.template = template.for_tools() if needs_calls else template
+        self.template = template
         if parallel is None:
             parallel = self.template.abilities["supports_parallel_tool_calls"]
         response_format = schemas.simplified(response_format)
@@ -92,8 +71,8 @@ class ChatRequest:
             "response_format": response_format,
             "continue_final_message": bool(continue_final_message),
             "template_kwargs": ({"enable_thinking": False} if self.grammar else {})
-            | dict(variables or {})
-            | _effort_variables(reasoning_effort, self.template),
+            | dict(variables or {}),
+            "reasoning_effort": reasoning_effort,
         }
 
 

@@ -13,40 +13,9 @@ from llamahybrid._replies.text import Piece
 
 Json = dict[str, Any]
 
-# llama.cpp learns a model's way of calling tools from how its template writes past calls. This goes
-# in front of a template that writes none, and gives it one: a marker, then a JSON list.
-TOOL_PRELUDE = """
-{%- set lh = namespace(messages=[], calls=[]) %}
-{%- for message in messages %}
-    {%- if message.tool_calls %}
-        {%- set lh.calls = [] %}
-        {%- for call in message.tool_calls %}
-            {%- set called = {"name": call.function.name, "arguments": call.function.arguments} %}
-            {%- set lh.calls = lh.calls + [called] %}
-        {%- endfor %}
-        {%- set content = (message.content or "") + "<tool_call>" + lh.calls | tojson %}
-        {%- set lh.messages = lh.messages + [{"role": "assistant", "content": content}] %}
-    {%- elif message.role == "tool" %}
-        {%- set content = "The tool returned: " + message.content %}
-        {%- set lh.messages = lh.messages + [{"role": "user", "content": content}] %}
-    {%- elif tools and loop.first and (message.role == "system" or UNLISTED) %}
-        {%- set content = message.content + '\\n\\nTo use a tool, reply with <tool_call>' %}
-        {%- set content = content + '[{"name": ..., "arguments": {...}}].' %}
-        {%- set content = content + (" The tools are: " + tools | tojson if UNLISTED else "") %}
-        {%- set lh.messages = [{"role": message.role, "content": content}] %}
-    {%- else %}
-        {%- set lh.messages = lh.messages + [message] %}
-    {%- endif %}
-{%- endfor %}
-{%- set messages = lh.messages -%}
-"""
-MARKER = "<tool_call>"
+MARKER = "<tool_call>"  # of csrc/chat/tool_prelude.cpp
 # A model may have been trained on one of these.
 MARKER_TOKENS = (MARKER, "<|tool_call|>", "[TOOL_CALLS]")
-
-
-def with_tool_calls(source: str) -> str:
-    return TOOL_PRELUDE.replace("UNLISTED", json.dumps("tools" not in source)) + source
 
 
 def _answer(pointer: Any, failure: str) -> Any:
@@ -65,15 +34,12 @@ def _plain(value: Any) -> Any:
 
 
 class Template:
-    def __init__(self, model: Model, source: str, *, replaces_own: bool = False) -> None:
-        self.model, self._source = model, source
-        self.marker_tokens: set[int] = set()
+    """The model's own. One that cannot write tool calls is taught to: see csrc/chat/tool_prelude.hpp."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
         with with_native_errors(ValueError):
-            if not (
-                handle := bridge.lh_new_templates(
-                    model.pointer, source.encode() if replaces_own else b""
-                )
-            ):
+            if not (handle := bridge.lh_new_templates(model.pointer)):
                 raise ValueError("cannot read the model's chat template; give a chat_format")
             self.handle = ffi.gc(handle, bridge.lh_free_templates)
             self.abilities: Json = _answer(
@@ -81,14 +47,12 @@ class Template:
             )
 
     @functools.cached_property
-    def _with_prelude(self) -> Template:
-        template = Template(self.model, with_tool_calls(self._source), replaces_own=True)
+    def marker_tokens(self) -> set[int]:
+        """Those that stand for the prelude's marker."""
+        if not self.abilities["has_tool_prelude"]:
+            return set()
         spellings = (self.model.tokenize(each.encode(), False, True) for each in MARKER_TOKENS)
-        template.marker_tokens = {tokens[0] for tokens in spellings if len(tokens) == 1}
-        return template
-
-    def for_tools(self) -> Template:
-        return self if self.abilities["supports_tool_calls"] else self._with_prelude
+        return {tokens[0] for tokens in spellings if len(tokens) == 1}
 
 
 class ChatSession:
@@ -100,7 +64,7 @@ class ChatSession:
             if not (handle := bridge.lh_new_chat(template.handle, template.model.pointer, encoded)):
                 raise ValueError("cannot apply the chat template")
         self.handle = ffi.gc(handle, bridge.lh_free_chat)
-        self._marker_tokens = template.marker_tokens
+        self._marker_tokens = template.marker_tokens if request["tools"] else set()
 
     def describe(self, prompt: Sequence[int] = ()) -> Json:
         with with_native_errors(ValueError):

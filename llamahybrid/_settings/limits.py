@@ -7,9 +7,12 @@ import numbers
 import os
 import re
 from collections.abc import Mapping
+from importlib import resources
 from typing import Any, cast
 
-OFFLOAD_BATCH = 32  # from this many tokens, llama.cpp sends a batch's experts to the GPU
+# The engine's header is read as text, as this layer needs no native library.
+ENGINE_HEADER = (resources.files("llamahybrid") / "csrc/llamahybrid.h").read_text(encoding="utf-8")
+OFFLOAD_BATCH = int(re.findall(r"LH_OFFLOAD_BATCH = (\d+)", ENGINE_HEADER)[0])
 LONGEST_KEY = 127
 
 

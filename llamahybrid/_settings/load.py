@@ -16,8 +16,6 @@ from llamahybrid._settings.kinds import SWITCH, Kind, number
 
 DEFAULT_UPLOAD_MIB = 16
 ALL_LAYERS = 1024
-RAM_BYTES_KEY = "llamahybrid.moe_ram_bytes"  # see csrc/disk/experts_on_disk.hpp
-PINNED_BYTES_KEY = "llamahybrid.moe_pinned_bytes"  # see csrc/memory/pinning.hpp
 TOKENS, MIB = number(1, 1 << 24), number(0, 1 << 30, whole=False)
 REAL, YARN = number(0, 1e30, whole=False), number(-1, 1e30, whole=False)
 
@@ -52,7 +50,7 @@ def row(
 
 @dataclass(frozen=True)
 class LoadSettings:
-    """None leaves a setting to the planner, or to the model."""
+    """None leaves a setting to the planner, or to the model. `loading.check` says which go together."""
 
     # fmt: off
     n_gpu_layers: int | None = row(
@@ -71,7 +69,7 @@ class LoadSettings:
         number(0, 1, whole=False), "llama.cpp's own cache, with this share of the misses on the CPU",
         "--moe-cache-cpu-share $MOE_CACHE_CPU_SHARE")
     moe_cache_upload_mib: float | None = row(
-        MIB, "the most uploaded for a token: 16, or less on a slow link; 0 freezes the cache and its profile",
+        MIB, "the most uploaded for a token: 16, or less on slow PCIe; 0 freezes the cache and its profile",
         "--moe-cache-upload-mib $MOE_CACHE_UPLOAD_MIB")
     moe_cache_profile: StrPath | Literal[False] | None = row(
         kinds.PROFILE, "the profile to start from and save to: a name, a path, or False (`none`)",
@@ -93,7 +91,7 @@ class LoadSettings:
     n_threads_batch: int | None = row(kinds.THREADS, "threads for prompts", "-tb --threads-batch")
     flash_attn: bool | None = row(SWITCH, "flash attention", "-fa --flash-attn $FLASH_ATTN")
     op_offload: bool | None = row(
-        SWITCH, "send a prompt's missing experts to the GPU; the CPU is faster on a slow link",
+        SWITCH, "send a prompt's missing experts to the GPU; the CPU is faster on slow PCIe",
         switches={"--op-offload": True, "--no-op-offload": False})
     use_mmap: bool | None = row(
         SWITCH, "map the file; otherwise the weights are read into memory, pinned if it can be",
@@ -147,17 +145,6 @@ class LoadSettings:
 
         if self.n_cpu_moe:  # llama-server makes a rule for each layer, and has room for few
             object.__setattr__(self, "n_cpu_moe", min(self.n_cpu_moe, ALL_LAYERS))
-        if self.moe_cache_hybrid and self.moe_cache_cpu_share:
-            raise ValueError("moe_cache_hybrid and moe_cache_cpu_share are different modes")
-        if self.moe_ram_mib and self.wants_cache and not self.hybrid:
-            raise ValueError("moe_ram_mib works with the hybrid cache, not with llama.cpp's own")
-        needing_cache = ["moe_cache_hybrid", "moe_cache_cpu_share"]
-        for name in needing_cache + ["moe_cache_profile"] * (not self.moe_ram_mib):
-            if getattr(self, name) and self.moe_cache_mib == 0:
-                raise ValueError(f"{name} needs a cache, and moe_cache_mib is 0")
-        other_mode = self.moe_cache_hybrid is False or self.moe_cache_cpu_share is not None
-        if other_mode and self.tunes_hybrid and not (self.moe_cache_hybrid or self.moe_ram_mib):
-            raise ValueError("moe_cache_profile and moe_cache_upload_mib need the hybrid cache")
 
     @classmethod
     def among(cls, arguments: Mapping[str, Any]) -> LoadSettings:
@@ -180,17 +167,6 @@ class LoadSettings:
             if field.name != "draft"
             and (value := getattr(self, field.name)) not in (None, field.default)
         }
-
-    def stock_arguments(self) -> dict[str, Any]:
-        """For llama-cpp-python's constructor."""
-        return self.but(kv_overrides=(self.kv_overrides or {}) | self.budgets or None).arguments()
-
-    @property
-    def budgets(self) -> dict[str, int]:
-        """These reach the loader as overrides of the model's metadata."""
-        if self.ram_bytes:
-            return {RAM_BYTES_KEY: self.ram_bytes}
-        return {PINNED_BYTES_KEY: int(self.pinned_bytes)} if self.has("moe_pinned_mib") else {}
 
     @property
     def pinned_bytes(self) -> float:

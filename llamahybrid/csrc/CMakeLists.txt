@@ -27,7 +27,7 @@ function(llamahybrid_target target)
 endfunction()
 
 # The engine becomes part of libllama, whose internals it uses.
-file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp cache/*.cpp cpu/*.cpp disk/*.cpp draft/*.cpp memory/*.cpp probe/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp cache/*.cpp cpu/*.cpp disk/*.cpp draft/*.cpp memory/*.cpp options/*.cpp policy/*.cpp probe/*.cpp)
 add_library(llamahybrid-engine OBJECT ${engine_sources})
 llamahybrid_target(llamahybrid-engine)
 target_compile_definitions(llamahybrid-engine PRIVATE LLAMA_BUILD LLAMA_SHARED GGML_SHARED)
@@ -51,8 +51,8 @@ target_include_directories(llamahybrid-emulated PRIVATE "${CMAKE_CURRENT_BINARY_
 target_compile_definitions(llamahybrid-emulated PRIVATE GGML_BACKEND_SHARED GGML_BACKEND_BUILD)
 target_link_libraries(llamahybrid-emulated PRIVATE ggml)
 
-# Requests, schemas and the server's drafting become part of llama.cpp's `common`.
-file(GLOB chat_sources CONFIGURE_DEPENDS chat/*.cpp grammar/*.cpp draft/serving/*.cpp)
+# Requests, schemas, flags and the server's drafting become part of llama.cpp's `common`.
+file(GLOB chat_sources CONFIGURE_DEPENDS chat/*.cpp flags/*.cpp grammar/*.cpp speculative/*.cpp)
 file(GLOB server_sources CONFIGURE_DEPENDS server/*.cpp)
 foreach (part chat server)
     add_library(llamahybrid-${part} OBJECT ${${part}_sources})

@@ -76,13 +76,40 @@ LLAMA_API size_t lh_rpc_gpus(const char * endpoint, struct lh_device * out, size
 // must last as long as `params`.
 LLAMA_API void lh_keep_in_host_memory(struct llama_model_params * params, const char * pattern, void ** storage);
 
-// Makes the MoE caches of the contexts that this thread creates from now on hybrid, or not.
-// It applies to dry runs too. `profile` may be null or empty.
-LLAMA_API void lh_use_options(bool hybrid, float upload_mib, const char * profile);
+// By these, prefill offload splits a batch's missing experts between PCIe and the CPU.
+struct lh_prefill_rates {
+    double pcie_gbps;
+    double read_gbps;  // the CPU's op on an expert that one token uses
+    double batch_gbps; // for each further token that uses it
+    double tflops;
+};
+
+// All that the engine is told beyond llama.cpp's own parameters, whose layout may not change.
+// A model keeps its options, and its contexts follow them. To add one, give it a default in options/options.cpp
+// and a flag in flags/flags.cpp. Python fills each field from the load setting of the same name.
+struct lh_options {
+    bool moe_cache_hybrid;          // for a context that has a moe_cache_size
+    double moe_cache_upload_mib;    // per token
+    const char * moe_cache_profile; // a path, or empty
+    double moe_ram_mib;             // for experts, with the rest on disk; 0 keeps all in RAM
+    double moe_pinned_mib;          // the most to pin for experts; negative for no limit
+    struct lh_prefill_rates prefill_rates;
+};
+
+LLAMA_API struct lh_options lh_default_options(void);
+
+// What is wrong with these together, or null; valid until this thread's next call. A negative `cache_mib` is yet to be
+// planned. The text names them as a program's flags, or as Python's arguments.
+LLAMA_API const char * lh_check_options(const struct lh_options * options, double cache_mib, double cpu_share, bool as_flags);
+
+// As llama_model_load_from_file for one path, and llama_model_load_from_splits for more. Null options are the defaults.
+LLAMA_API struct llama_model * lh_load_model(const char * const * paths, size_t n_paths, const struct llama_model_params * params,
+                                             const struct lh_options * options);
+
+// From this many tokens a batch counts as prefill, and its missing experts may go to the GPU.
+enum { LH_OFFLOAD_BATCH = 32 };
 // With a hybrid cache, a batch has room for the logits of this many tokens.
 enum { LH_RESERVED_OUTPUTS = 512 };
-// After lh_use_options: the numbers of lh::PromptRates, with spaces between. The server has them from LLAMAHYBRID_RATES.
-LLAMA_API void lh_use_rates(const char * rates);
 
 // Builds the graphs now, not at the first batch, so that what an adapter changes is known at load.
 LLAMA_API bool lh_reserve(struct llama_context * ctx);
@@ -233,7 +260,7 @@ struct lh_cpu_rates {
 };
 
 struct lh_gpu_rates {
-    double link_gbps;
+    double pcie_gbps;
     double pageable_gbps;
     double vram_gbps;
     double tflops;
@@ -241,7 +268,7 @@ struct lh_gpu_rates {
     double round_trip_us;
     double copy_us;     // of a layer's input, among others
     double launch_us;   // the host's time for a split that the device has seen before
-    double hand_over_us; // device to CPU and back through ggml's scheduler, with no work on either side
+    double sync_us;     // device to CPU and back through ggml's scheduler, with no work on either side
 };
 
 LLAMA_API bool lh_measure_cpu(int n_threads, int n_tokens, int n_missed, int up_type, int down_type, struct lh_cpu_rates * rounds, int n_rounds);
@@ -264,8 +291,8 @@ struct common_chat_templates;
 struct lh_chat;
 struct lh_sampler;
 
-// An empty `source` stands for the model's own template.
-LH_BRIDGE_API struct common_chat_templates * lh_new_templates(const struct llama_model * model, const char * source);
+// The model's own.
+LH_BRIDGE_API struct common_chat_templates * lh_new_templates(const struct llama_model * model);
 LH_BRIDGE_API void lh_free_templates(struct common_chat_templates * templates);
 LH_BRIDGE_API const char * lh_template_abilities(const struct common_chat_templates * templates);
 

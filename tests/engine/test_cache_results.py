@@ -9,6 +9,7 @@ from support import fixtures
 from support.probe import EXACT, Probe, random_tokens, relative_error
 
 from devtools.synthetic import Shape, write_model
+from llamahybrid import Profile
 
 # A run of one token sends all its counts to a few experts: the next batch has uploads in flight.
 BATCHES = [batch for size in range(1, 32) for batch in ([size] * 31, random_tokens(size, size))]
@@ -62,6 +63,35 @@ def test_logits_survive_a_hostile_order_of_streams(model, order, tiny, emulate):
     emulate(order=order)
     with Probe(tiny(model), moe_cache_mib=0.7, **EXACT) as llm:
         assert_same_logits(llm, expected)
+
+
+@pytest.mark.parametrize("with_profile", [False, True])
+def test_a_cache_that_is_filled_at_the_load_gives_the_same_logits(
+    with_profile, large, emulate, tmp_path
+):
+    """Only a cache of 64 MiB or more is. A profile's experts take their slots first."""
+    path, batches, expected = large
+    scores = np.zeros((4, 32))
+    scores[2:, ::3] = 1
+    Profile(scores).save(profile := tmp_path / "start.moeprof")
+    emulate(order="mixed")
+    with Probe(path, moe_cache_mib=64, moe_cache_profile=with_profile and profile, **EXACT) as llm:
+        stats = llm.cache_stats()
+        resident = [layer.resident for layer in stats.layers]
+        assert sum(resident) == stats.slots < scores.size and resident[0] == 32
+        assert resident[3] == 11 * with_profile
+        for batch, logits in zip(batches, expected, strict=True):
+            assert relative_error(llm.decode(batch), logits) < 1e-5
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """A model with 96 MiB of experts, some batches, and their logits without a cache."""
+    path = tmp_path_factory.mktemp("large") / "model.gguf"
+    write_model(path, Shape("qwen3moe", width=256, n_expert=32, expert_width=256))
+    batches = [random_tokens(size, size) for size in (31, 1, 1, 64, 1, 5)]
+    with Probe(path, n_gpu_layers=0, offload_kqv=False, **EXACT) as llm:
+        return path, batches, [llm.decode(batch) for batch in batches]
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -50,14 +50,14 @@ def test_the_cpu_starts_its_misses_while_the_device_runs_its_hits(steps):
 def test_a_layer_blocks_once(steps):
     assert sum(len(lane(step, "cpu", "ffn_moe_misses")) for step in steps) > len(steps)
     for step in steps:
-        for before, after in itertools.pairwise(lane(step, "to-host", "outbox")):
+        for before, after in itertools.pairwise(lane(step, "to-host", "operands")):
             waits = [w for w in lane(step, "wait") if w["end_ns"] > w["start_ns"]]
             assert sum(before["end_ns"] < w["start_ns"] <= after["end_ns"] for w in waits) <= 1
 
 
 def test_a_layer_makes_one_copy_each_way(steps):
     for step in steps:
-        assert len(lane(step, "to-host", "outbox")) == len(lane(step, "to-host")) - 1 == N_LAYERS
+        assert len(lane(step, "to-host", "operands")) == len(lane(step, "to-host")) - 1 == N_LAYERS
         assert len(lane(step, "to-device", "ffn_moe_misses")) == N_LAYERS
 
 
@@ -77,7 +77,7 @@ def test_experts_travel_in_the_background_and_within_the_budget(steps):
     busiest = max(uploads, key=lambda copies: sum(copy["bytes"] for copy in copies))
     assert sum(copy["bytes"] for copy in busiest) == 2 * fixtures.EXPERT_BYTES
     step = steps[uploads.index(busiest)]
-    assert busiest[-1]["start_ns"] > lane(step, "to-host", "outbox")[1]["end_ns"]  # in shares
+    assert busiest[-1]["start_ns"] > lane(step, "to-host", "operands")[1]["end_ns"]  # in shares
 
 
 def test_a_prompts_experts_are_not_copied_from_pageable_memory(tiny, emulate):
@@ -96,7 +96,11 @@ def test_a_prompts_experts_are_not_copied_from_pageable_memory(tiny, emulate):
     assert blocked["hybrid"] <= N_LAYERS < blocked["split"] - N_LAYERS  # each layer reads its ids
 
 
-def test_the_link_the_cpu_and_the_device_share_a_large_batch(tiny, emulate):
+@pytest.mark.parametrize("ggml_offloads_from", ["", "512"])
+def test_prefill_offload_keeps_pcie_and_the_cpu_busy(
+    ggml_offloads_from, tiny, emulate, monkeypatch
+):
+    monkeypatch.setenv("GGML_OP_OFFLOAD_MIN_BATCH", ggml_offloads_from)
     emulate(timeline=1, link_gbps=0.05)  # or these tiny experts would be across at once
     with Probe(tiny("qwen3moe"), moe_cache_mib=0.7) as llm:
         take_timeline()

@@ -11,7 +11,7 @@ from support import ROOT
 
 @pytest.fixture
 def checkout(tmp_path):
-    for folder in ("scripts", "patches", "cmake", "buildsystem"):
+    for folder in ("patches", "cmake", "buildsystem"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     (tmp_path / "vendor").mkdir()
     for name in ("vendor/pin.json", "CMakeLists.txt"):
@@ -19,15 +19,17 @@ def checkout(tmp_path):
     return tmp_path
 
 
-def failure_of(command, **environment):
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+def failure_of(command, folder=None, **environment):
+    result = subprocess.run(
+        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
+    )
     assert result.returncode != 0
     return result.stderr
 
 
 def prepare(checkout, source):
-    command = [sys.executable, checkout / "scripts/upstream.py", "prepare"]
-    return failure_of(command, LLAMAHYBRID_UPSTREAM_SDIST=str(source))
+    command = [sys.executable, "-m", "buildsystem.upstream", "prepare"]
+    return failure_of(command, checkout, LLAMAHYBRID_UPSTREAM_SDIST=str(source))
 
 
 def test_a_wrong_hash_is_refused(checkout):
@@ -37,7 +39,7 @@ def test_a_wrong_hash_is_refused(checkout):
 
 
 def test_a_patch_that_does_not_apply_is_named(checkout):
-    patch = next((checkout / "patches").glob("0002*"))
+    patch = next((checkout / "patches").glob("*-scheduler-host-steps.patch"))
     patch.write_text(patch.read_text().replace("bool need_new_split = false", "bool other = false"))
     message = prepare(checkout, next((ROOT / "vendor").glob("*.tar.gz")))
     assert f"{patch.name} does not apply" in message and "scripts/refresh-patches" in message

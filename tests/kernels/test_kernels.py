@@ -5,11 +5,10 @@ import json
 import os
 import subprocess
 
-import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support import ROOT, fixtures
-from support.probe import Probe, random_tokens, relative_error
+from support.probe import EXACT, Probe, random_tokens, relative_error
 from support.processes import rpc_server, run_command, run_python
 
 from devtools.synthetic import write_model
@@ -65,11 +64,17 @@ def test_in_a_layer_split_it_takes_what_the_gpu_does_not(op_offload, emulate, tm
 
 
 def test_a_split_with_a_remote_gpu_keeps_it_on_this_machine(tmp_path):
-    path, tokens = quantised("qwen3moe", tmp_path), random_tokens(5)
-    with Probe(path) as llm:
-        expected = llm.decode(tokens)
-    with rpc_server() as address, Probe(path, rpc_servers=address, n_cpu_moe=2) as llm:
-        assert np.corrcoef(llm.decode(tokens).ravel(), expected.ravel())[0, 1] > 0.999
+    path = quantised("qwen3moe", tmp_path)
+    expected = [values for values, _ in first_layer(path, **EXACT)]
+    with rpc_server() as address:
+        split = first_layer(path, rpc_servers=address, n_cpu_moe=2, **EXACT)
+        found, by_our_op = zip(*split, strict=True)
+        with Probe(path, rpc_servers=address, n_cpu_moe=2, **EXACT) as llm:
+            assert llm.plan.placement == "layer-split"
+            logits = llm.decode(random_tokens(5))
+    assert all(by_our_op) and max(map(relative_error, found, expected)) < 1e-5
+    with Probe(path, **EXACT) as llm:
+        assert relative_error(logits, llm.decode(random_tokens(5))) < 1e-4
 
 
 PRIVATE_MIB = """

@@ -115,7 +115,7 @@ def test_the_server_gets_the_same_threads(flags, system, tiny, monkeypatch):
 @pytest.mark.parametrize("budget", ["--moe-ram-mib", "--moe-pinned-mib"])
 def test_a_budget_turns_the_mapping_off_for_a_server_placed_by_hand(budget, tiny):
     command, _ = server_command.launch(["-m", str(tiny("qwen3moe")), "--fit", "off", budget, "1"])
-    assert command[command.index("--load-mode") + 1] == "none" and budget not in command
+    assert command[command.index("--load-mode") + 1] == "none" and budget in command
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_64_gb_pin_all_and_the_link_that_prompts_reckon_with_follows_the_share(p
     monkeypatch.setattr(Machine, "probe", lambda _: rates)
     plans = [plan(use_mmap=True), plan(), planned := plan(total=64, free=55)]
     assert planned.choice.layout.pinned == 1 and "moe_pinned_mib" not in planned.plan.settings
-    mapped, partly_pinned, pinned = (float(each.prompt_rates.split()[0]) for each in plans)
+    mapped, partly_pinned, pinned = (each.prefill_rates.pcie_gbps for each in plans)
     assert mapped < partly_pinned < pinned == pytest.approx(25)
 
 

@@ -61,8 +61,7 @@ def test_the_flags_and_variables_are_the_servers_own():
     for spellings, variables in (server_flags.VALUES | server_flags.SWITCHES).values():
         known.append((spellings.split(), variables.split()))
     for spellings, variables in known:
-        ours = ("--moe-ram-mib", "--moe-pinned-mib", *server_command.IN_THE_SERVERS_WORDS)
-        if spellings[0] not in ours:
+        if spellings[0] not in server_command.IN_THE_SERVERS_WORDS:
             theirs = [
                 each
                 for each in entries

@@ -1,10 +1,10 @@
+#include "base/failure.hpp"
+#include "base/log.hpp"
 #include "cache/hybrid_cache.hpp"
 #include "cpu/cpu_backend.hpp"
 #include "disk/watched_files.hpp"
 #include "llama-context.h"
 #include "llamahybrid.h"
-#include "failure.hpp"
-#include "log.hpp"
 #include "memory/free_vram.hpp"
 
 #include <algorithm>

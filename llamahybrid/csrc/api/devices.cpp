@@ -1,6 +1,6 @@
-#include "emulator/hooks.hpp"
-#include "environment.hpp"
-#include "failure.hpp"
+#include "base/environment.hpp"
+#include "base/failure.hpp"
+#include "base/host_model.hpp"
 #include "llamahybrid.h"
 #include "memory/free_vram.hpp"
 
@@ -51,20 +51,22 @@ void lh_unload_backend(const char * name) {
 }
 
 bool lh_load_emulated_device(const char * library_path) {
-    lh_unload_backend(lh::REGISTRY_NAME);
-    return lh::environment_variable("LLAMAHYBRID_EMULATE").empty() || load_backend(library_path);
+    if (ggml_backend_reg_t earlier = lh::backend_with_host_model()) {
+        ggml_backend_unload(earlier);
+    }
+    return lh::environment::emulated_machine().empty() || load_backend(library_path);
 }
 
 double lh_now(void) {
-    if (ggml_backend_reg_t emulated = ggml_backend_reg_by_name(lh::REGISTRY_NAME)) {
-        return lh::call_emulator<lh::ClockHook>(emulated, lh::CLOCK_HOOK);
+    if (lh::HostModel * host = lh::host_model()) {
+        return host->now();
     }
     return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 const char * lh_take_timeline(void) {
-    ggml_backend_reg_t emulated = ggml_backend_reg_by_name(lh::REGISTRY_NAME);
-    return emulated ? lh::call_emulator<lh::TimelineHook>(emulated, lh::TIMELINE_HOOK) : nullptr;
+    lh::HostModel * host = lh::host_model();
+    return host ? host->take_timeline() : nullptr;
 }
 
 size_t lh_local_gpus(lh_device * out, size_t capacity) {

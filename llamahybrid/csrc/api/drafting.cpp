@@ -1,6 +1,6 @@
+#include "base/failure.hpp"
 #include "draft/head.hpp"
 #include "draft/lengths.hpp"
-#include "failure.hpp"
 #include "llama-context.h"
 #include "llama-ext.h"
 #include "llama-graph.h"

@@ -1,5 +1,5 @@
 // Sorts llama.cpp's log in C++, as a Python callback would swallow a Ctrl+C that arrived inside it.
-#include "log.hpp"
+#include "base/log.hpp"
 
 #include "llamahybrid.h"
 

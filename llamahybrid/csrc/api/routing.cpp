@@ -1,6 +1,6 @@
 // Records which experts a model chooses, and replays such a record through the cache's policy.
-#include "cache/policy.hpp"
 #include "llamahybrid.h"
+#include "policy/policy.hpp"
 
 #include <algorithm>
 #include <cstdio>

@@ -1,13 +1,15 @@
 // llama.cpp's chat templates and parsers, behind C functions that speak JSON.
 #include "bridge/chat.hpp"
 
+#include "base/failure.hpp"
 #include "chat/conversation.hpp"
 #include "chat/fields.hpp"
 #include "chat/marker_break.hpp"
 #include "chat/markers.hpp"
+#include "chat/reasoning_effort.hpp"
 #include "chat/request.hpp"
 #include "chat/results.hpp"
-#include "failure.hpp"
+#include "chat/tool_prelude.hpp"
 #include "grammar/schema.hpp"
 #include "json-schema-to-grammar.h"
 #include "llamahybrid.h"
@@ -24,7 +26,7 @@ template <typename Work> const char * answer(Work work) {
     return lh::logging_failure([&] { text = common_json(work()).dump_safe(); }) ? text.c_str() : nullptr;
 }
 
-common_chat_templates_inputs inputs_of(common_json request) {
+common_chat_templates_inputs inputs_of(const common_chat_templates * templates, common_json request) {
     common_chat_templates_inputs inputs;
     inputs.named_tool = lh::tidy_chat_request(request);
     inputs.messages = common_chat_msgs_parse_oaicompat(request.at("messages"));
@@ -41,14 +43,17 @@ common_chat_templates_inputs inputs_of(common_json request) {
     for (const auto & item : request.at("template_kwargs").items()) {
         inputs.chat_template_kwargs[item.key()] = item.value().dump();
     }
+    if (!lh::field(request, "reasoning_effort").is_null()) {
+        lh::apply_reasoning_effort(lh::text_field(request, "reasoning_effort", "the request"), templates, inputs);
+    }
     return inputs;
 }
 
 } // namespace
 
-common_chat_templates * lh_new_templates(const llama_model * model, const char * source) {
+common_chat_templates * lh_new_templates(const llama_model * model) {
     common_chat_templates_ptr templates;
-    lh::logging_failure([&] { templates = common_chat_templates_init(model, source); });
+    lh::logging_failure([&] { templates = common_chat_templates_init(model, ""); });
     return templates.release();
 }
 
@@ -57,13 +62,17 @@ void lh_free_templates(common_chat_templates * templates) {
 }
 
 const char * lh_template_abilities(const common_chat_templates * templates) {
-    return answer([&] { return common_chat_templates_get_caps(templates); });
+    return answer([&] {
+        common_json abilities = common_chat_templates_get_caps(templates);
+        abilities["has_tool_prelude"] = lh::has_tool_prelude(common_chat_templates_source(templates, "tool_use"));
+        return abilities;
+    });
 }
 
 lh_chat * lh_new_chat(const common_chat_templates * templates, const llama_model * model, const char * request) {
     lh_chat * chat = nullptr;
     lh::logging_failure([&] {
-        const common_chat_session session(templates, llama_model_get_vocab(model), inputs_of(common_json::parse(request)));
+        const common_chat_session session(templates, llama_model_get_vocab(model), inputs_of(templates, common_json::parse(request)));
         chat = new lh_chat{ session, lh::AnswerFinder(session), {}, session.msg() };
     });
     return chat;

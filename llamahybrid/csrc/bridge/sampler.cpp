@@ -1,6 +1,6 @@
-// llama.cpp's sampler, in llama-cpp-python's order, so that tokens have the distribution that they have there.
+// Python's sampler, behind C functions: llama.cpp's chain of samplers, with a chat's or a caller's grammar.
+#include "base/failure.hpp"
 #include "bridge/chat.hpp"
-#include "failure.hpp"
 #include "llamahybrid.h"
 #include "sampling.h"
 

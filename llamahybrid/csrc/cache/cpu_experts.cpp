@@ -1,11 +1,11 @@
-#include "cpu_experts.hpp"
+#include "cache/cpu_experts.hpp"
 
+#include "base/log.hpp"
+#include "cache/expert_layer.hpp"
+#include "cache/repacking.hpp"
 #include "disk/ram_cache.hpp"
-#include "expert_layer.hpp"
-#include "factory.hpp"
 #include "llama-graph.h"
 #include "llama-model.h"
-#include "log.hpp"
 
 #include <algorithm>
 
@@ -23,17 +23,17 @@ bool goes_to_a_gpu(const llm_graph_context & g, const ggml_tensor * experts, int
 }
 
 bool suits_miss_op(const llm_graph_context & g, const llama_moe_cache_layer & layer) {
-    std::vector<const ggml_tensor *> small = { layer.gate_up_exps_b, layer.gate_exps_b, layer.up_exps_b, layer.down_exps_b };
+    std::vector<const ggml_tensor *> biases_and_scales = { layer.gate_up_exps_b, layer.gate_exps_b, layer.up_exps_b, layer.down_exps_b };
     for (ggml_tensor * w : matrices_of(layer)) {
         if (!in_host_memory(w) || obstacle_to_miss_op(g, w)) {
             return false;
         }
-        small.push_back(g.model.get_w_scale(w));
+        biases_and_scales.push_back(g.model.get_w_scale(w));
     }
     const auto activation = activation_of(g, layer, nullptr);
     // Only llama.cpp's own nodes tell on which side of SiLU a model clamps.
     return activation && activation->kind != Activation::CLAMPED_SILU && !layer.post_exp_norm && layer.input->type == GGML_TYPE_F32 &&
-           std::all_of(small.begin(), small.end(), [](const ggml_tensor * t) { return !t || (in_host_memory(t) && t->type == GGML_TYPE_F32); });
+           std::all_of(biases_and_scales.begin(), biases_and_scales.end(), [](const ggml_tensor * t) { return !t || (in_host_memory(t) && t->type == GGML_TYPE_F32); });
 }
 
 } // namespace

@@ -1,4 +1,4 @@
-#include "device_store.hpp"
+#include "cache/device_store.hpp"
 
 #include "ggml-alloc.h"
 #include "llama-memory.h"
@@ -26,7 +26,7 @@ DeviceStore::DeviceStore(const Layout & layout, int gpu, int max_tokens, bool dr
     create_tensors(gpu);
     device_bytes_ = ggml_backend_alloc_ctx_tensors_from_buft_size(tensors_.get(), gpu_.buft);
     for (int layer : layers_) {
-        device_bytes_ += Outbox::layer_bytes(layout, layer);
+        device_bytes_ += layout.operand_pack_bytes(layer);
     }
 
     ggml_backend_dev_t device = ggml_backend_get_device(gpu_.backend);
@@ -46,7 +46,7 @@ DeviceStore::DeviceStore(const Layout & layout, int gpu, int max_tokens, bool dr
     for (int layer : layers_) {
         width = std::max(width, layout.layers[layer].parts.back()->ne[1]);
     }
-    outbox_ = std::make_unique<Outbox>(layout, gpu_, layers_);
+    operand_pack_ = std::make_unique<OperandPack>(layout, gpu_, layers_);
     misses_ = allocate_pinned(device, width * max_tokens * sizeof(float));
     host_map_ = allocate_pinned(device, ggml_nbytes(map_));
     uploader_ = std::make_unique<Uploader>(device);
@@ -79,7 +79,7 @@ void DeviceStore::create_tensors(int gpu) {
     }
     // Left in host memory, each of these would cost a round trip in every layer.
     for (int layer : layers_) {
-        for (const ggml_tensor * host : layout_.layers[layer].small) {
+        for (const ggml_tensor * host : layout_.layers[layer].biases_and_scales) {
             if (ggml_backend_buffer_is_host(host->buffer)) {
                 stand_ins_[host] = ggml_format_name(ggml_dup_tensor(ctx, host), "hybrid_cache.%s", host->name);
             }
@@ -91,7 +91,7 @@ void DeviceStore::fill_tensors() {
     ggml_backend_buffer_clear(buffer_.get(), 0);
     ggml_backend_buffer_clear(host_map_.get(), 0);
     for (int layer : layers_) {
-        for (const ggml_tensor * host : layout_.layers[layer].small) {
+        for (const ggml_tensor * host : layout_.layers[layer].biases_and_scales) {
             if (ggml_tensor * copy = stand_in(host)) {
                 ggml_backend_tensor_set(copy, host->data, 0, ggml_nbytes(host));
             }
@@ -117,7 +117,7 @@ void DeviceStore::place_misses(ggml_tensor * misses) const {
 }
 
 MissOp::Operands DeviceStore::bundle(ggml_context * ctx, int layer, const MissOp::Operands & operands) const {
-    return outbox_ ? outbox_->bundle(ctx, layer, operands) : operands;
+    return operand_pack_ ? operand_pack_->bundle(ctx, layer, operands) : operands;
 }
 
 void DeviceStore::map(ExpertId id, int slot) {

@@ -1,9 +1,9 @@
 // The cache's memory on one GPU: the slots, the map from experts to slots, and the means to change both.
 #pragma once
 
-#include "layout.hpp"
-#include "outbox.hpp"
-#include "uploader.hpp"
+#include "cache/layout.hpp"
+#include "cache/operand_pack.hpp"
+#include "cache/uploader.hpp"
 
 #include <map>
 #include <memory>
@@ -27,7 +27,7 @@ public:
     // Gives the CPU's op its output: pinned memory that the graph allocator will not hand to others.
     void place_misses(ggml_tensor * misses) const;
 
-    // See Outbox::bundle.
+    // See OperandPack::bundle.
     MissOp::Operands bundle(ggml_context * ctx, int layer, const MissOp::Operands & operands) const;
 
     bool is_pinned(const ggml_tensor * host) const;
@@ -58,7 +58,7 @@ private:
     std::vector<int> layers_;
     std::unordered_map<const ggml_tensor *, ggml_tensor *> stand_ins_;
     ggml_tensor * map_ = nullptr;
-    std::unique_ptr<Outbox> outbox_;
+    std::unique_ptr<OperandPack> operand_pack_;
 
     ggml_backend_buffer_ptr host_map_;
     ggml_backend_buffer_ptr misses_;

@@ -1,4 +1,4 @@
-#include "disk_experts.hpp"
+#include "cache/disk_experts.hpp"
 
 #include "llama-batch.h"
 #include "llama-model.h"

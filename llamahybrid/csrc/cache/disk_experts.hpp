@@ -1,9 +1,9 @@
 // Experts on disk, without a cache in VRAM. It keeps scores all the same, for the profile that warms the RAM.
 #pragma once
 
-#include "cpu_experts.hpp"
+#include "cache/cpu_experts.hpp"
+#include "cache/profile_keeper.hpp"
 #include "disk/ram_cache.hpp"
-#include "profile_keeper.hpp"
 
 namespace lh {
 

@@ -1,4 +1,4 @@
-#include "expert_layer.hpp"
+#include "cache/expert_layer.hpp"
 
 #include "ggml-cpp.h"
 #include "llama-adapter.h"
@@ -48,7 +48,7 @@ ExpertWeights describe_experts(const llm_graph_context & g, const llama_moe_cach
                                const InstructionSet & set, const std::function<const float *(const ggml_tensor *)> & host_values) {
     const auto matrix = [&](const ggml_tensor * w, const ggml_tensor * bias, int64_t first_row) {
         const auto values = [&](const ggml_tensor * tensor) { return tensor ? host_values(tensor) : nullptr; };
-        return w ? ExpertMatrix{ w, set.kernel(w->type), first_row, values(bias), values(g.model.get_w_scale(w)) } : ExpertMatrix{};
+        return w ? ExpertMatrix{ w, kernel_for(set, w->type), first_row, values(bias), values(g.model.get_w_scale(w)) } : ExpertMatrix{};
     };
     const ggml_tensor * merged = layer.gate_up_exps;
     return {

@@ -1,11 +1,11 @@
-#include "hybrid_cache.hpp"
+#include "cache/hybrid_cache.hpp"
 
-#include "emulator/hooks.hpp"
-#include "expert_layer.hpp"
+#include "base/host_model.hpp"
+#include "base/log.hpp"
+#include "cache/expert_layer.hpp"
 #include "llama-batch.h"
 #include "llama-cparams.h"
 #include "llama-model.h"
-#include "log.hpp"
 
 #include <algorithm>
 
@@ -13,8 +13,8 @@ namespace lh {
 
 namespace {
 
-constexpr size_t LEAST_TO_FILL = 64 << 20; // a smaller cache fills within a few tokens
-constexpr float LEAST_SCORE_TO_READ_BACK = 0.5f; // of an expert that leaves VRAM: a use in the last 70 tokens
+constexpr size_t MIN_BYTES_TO_FILL = 64 << 20; // a smaller cache fills within a few tokens
+constexpr float MIN_SCORE_TO_READ_BACK = 0.5f; // of an expert that leaves VRAM: a use in the last 70 tokens
 
 double flops_of_a_layer(const llama_model & model) {
     double n_weights = 0;
@@ -28,14 +28,14 @@ double flops_of_a_layer(const llama_model & model) {
 
 } // namespace
 
-HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const HybridOptions & options, const std::string & profile_path) :
+HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const lh_options & options) :
     dry_run_(model.no_alloc()),
-    frozen_(options.upload_bytes_per_token == 0),
-    rates_(options.rates),
+    frozen_(options.moe_cache_upload_mib == 0),
+    rates_(options.prefill_rates),
     last_layer_(int(model.hparams.n_layer()) - 1),
     layer_flops_(flops_of_a_layer(model)),
     layout_(plan_layout(model, std::move(gpus), cparams.moe_cache_size)),
-    policy_(int(layout_.layers.size()), layout_.n_expert, layout_.pools, options.upload_bytes_per_token),
+    policy_(int(layout_.layers.size()), layout_.n_expert, layout_.pools, options.moe_cache_upload_mib * (1 << 20)),
     ram_(RamCache::of(model, cparams, policy_)),
     stores_(layout_.gpus.size()) {
     // llama.cpp reserves its buffers for a batch that is rounded up to a multiple of the sequences.
@@ -45,12 +45,15 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
         layers_.back()->cache = this;
         layers_.back()->index = index;
         if (layout_.layers[index].pool >= 0) {
-            const bool offloaded = cparams.op_offload &&
-                offloads(layout_.gpus[layout_.gpu_of_layer(index)].backend, layout_.layers[index].parts[0], OFFLOAD_BATCH);
-            layers_.back()->on_disk = ram_ && ram_->layer_of(layout_.layers[index].parts[0]) == index;
+            Layer & layer = *layers_.back();
+            const ggml_tensor * experts = layout_.layers[index].parts[0];
+            const auto device_takes = [&](int64_t n_tokens) { return cparams.op_offload && offloads(layout_.gpus[layout_.gpu_of_layer(index)].backend, experts, n_tokens); };
+            layer.on_disk = ram_ && ram_->layer_of(experts) == index;
+            // The cache uploads for itself, so the batch at which ggml would (GGML_OP_OFFLOAD_MIN_BATCH) does not matter.
+            layer.offloads_prefill = device_takes(INT32_MAX) && !frozen_ && layout_.pools[layout_.layers[index].pool].n_slots >= layout_.n_slots_for_prefill();
             // Otherwise llama.cpp's own staging takes a large batch, unless it would read the mapping.
-            layers_.back()->borrows = offloaded && !frozen_ && layout_.pools[layout_.layers[index].pool].n_slots >= layout_.n_slots_to_lend();
-            layers_.back()->max_tokens = offloaded && !layers_.back()->borrows && !layers_.back()->on_disk ? OFFLOAD_BATCH - 1 : largest_batch;
+            const bool staged = !layer.offloads_prefill && !layer.on_disk && device_takes(LH_OFFLOAD_BATCH);
+            layer.max_tokens = staged ? LH_OFFLOAD_BATCH - 1 : largest_batch;
             attach_layer(index, largest_batch);
         }
     }
@@ -62,15 +65,15 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
                        double(pool.expert_bytes) / (1 << 20), pool.layers.size(), ggml_backend_name(layers_[pool.layers[0]]->store->backend()),
                        100.0 * pool.n_slots / double(pool.layers.size() * layout_.n_expert));
     }
-    if (!profile_path.empty()) {
-        profile_ = std::make_unique<ProfileKeeper>(profile_path, ProfileShape{ n_layers(), layout_.n_expert });
+    if (*options.moe_cache_profile) {
+        profile_ = std::make_unique<ProfileKeeper>(options.moe_cache_profile, ProfileShape{ n_layers(), layout_.n_expert });
         if (auto scores = profile_->load()) {
             swap_now(policy_.start_from(std::move(*scores)));
         }
     }
     if (ram_) {
         ram_->warm();
-    } else if (!frozen_ && cparams.moe_cache_size >= LEAST_TO_FILL) {
+    } else if (!frozen_ && cparams.moe_cache_size >= MIN_BYTES_TO_FILL) {
         swap_now(policy_.fill());
     }
 }
@@ -91,10 +94,10 @@ void HybridCache::attach_layer(int index, int max_tokens) {
     for (const ggml_tensor * part : layout_.layers[index].parts) {
         layer_of_[part] = &layer;
     }
-    for (const ggml_tensor * tensor : layout_.layers[index].small) {
+    for (const ggml_tensor * tensor : layout_.layers[index].biases_and_scales) {
         layer_of_[tensor] = &layer;
         if (tensor->type == GGML_TYPE_F32) {
-            std::vector<float> & values = layer.small[tensor];
+            std::vector<float> & values = layer.biases_and_scales[tensor];
             if (!dry_run_) {
                 values.resize(ggml_nelements(tensor));
                 ggml_backend_tensor_get(tensor, values.data(), 0, ggml_nbytes(tensor));
@@ -106,15 +109,15 @@ void HybridCache::attach_layer(int index, int max_tokens) {
 // Uploads started at the last batch are waited for and mapped here, however early they ended,
 // so that what is resident depends on the batches alone.
 void HybridCache::begin_ubatch(const llama_ubatch & ubatch, uint32_t n_outputs) {
-    if (HostMeter * meter = host_meter()) {
-        meter->updated_scores(policy_.scores().size());
+    if (HostModel * host = host_model()) {
+        host->updated_scores(policy_.scores().size());
     }
     wait_for_uploads();
     map_uploads();
     const std::vector<Swap> swaps = policy_.begin_batch(int(ubatch.n_tokens), int(n_outputs));
     unmap_and_queue(swaps);
     for (const Swap & swap : swaps) {
-        if (swap.out.layer >= 0 && layers_[swap.out.layer]->on_disk && policy_.score(swap.out) > LEAST_SCORE_TO_READ_BACK) {
+        if (swap.out.layer >= 0 && layers_[swap.out.layer]->on_disk && policy_.score(swap.out) > MIN_SCORE_TO_READ_BACK) {
             ram_->expect(swap.out);
         }
     }
@@ -198,7 +201,7 @@ void HybridCache::Layer::note_routing(const MissOp::Operand & ids) {
 }
 
 void HybridCache::Layer::count(const MissOp::Operand & ids) {
-    if (shares(ids.ne[1])) {
+    if (offloads_batch(ids.ne[1])) {
         return;
     }
     const int32_t * slots = cache->policy_.slots_of(index);
@@ -209,23 +212,23 @@ void HybridCache::Layer::count(const MissOp::Operand & ids) {
     }
 }
 
-void HybridCache::Layer::use_wait(ggml_tensor * op) {
-    shares(op->ne[1]) ? store->uploader().send_rest() : store->uploader().send_share();
+void HybridCache::Layer::on_idle(ggml_tensor * op) {
+    offloads_batch(op->ne[1]) ? store->uploader().send_rest() : store->uploader().send_share();
 }
 
 void HybridCache::Layer::before(ggml_tensor * op) {
-    if (shares(op->ne[1])) {
-        cache->share_out(*this, MissOp::operand(op, MissOp::IDS));
+    if (offloads_batch(op->ne[1])) {
+        cache->split_misses(*this, MissOp::operand(op, MissOp::IDS));
     }
 }
 
 void HybridCache::Layer::after(ggml_tensor * op) {
-    if (shares(op->ne[1])) {
+    if (offloads_batch(op->ne[1])) {
         cache->start_hits(*this, op->ne[1]);
     }
 }
 
-bool HybridCache::Layer::finish_alone(ggml_tensor * op) {
+bool HybridCache::Layer::finish_if_all_hit(ggml_tensor * op) {
     const int32_t * slots = cache->policy_.slots_of(index);
     const MissOp::Operand ids = MissOp::operand(op, MissOp::IDS);
     for (int64_t token = 0; token < ids.ne[1]; ++token) {

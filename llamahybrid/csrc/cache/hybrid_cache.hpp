@@ -2,22 +2,17 @@
 // hybrid_cache.cpp has what happens at each batch, and layer_graph.cpp what a layer's graph looks like.
 #pragma once
 
-#include "cpu_experts.hpp"
-#include "device_store.hpp"
-#include "host_steps.hpp"
-#include "profile_keeper.hpp"
-#include "prompt_share.hpp"
+#include "cache/cpu_experts.hpp"
+#include "cache/device_store.hpp"
+#include "cache/profile_keeper.hpp"
+#include "graph/host_steps.hpp"
+#include "policy/prefill_split.hpp"
 
 #include <set>
 
 struct llama_cparams;
 
 namespace lh {
-
-struct HybridOptions {
-    double upload_bytes_per_token = 0;
-    PromptRates rates;
-};
 
 struct LayerCounts {
     uint64_t hits = 0;
@@ -26,7 +21,7 @@ struct LayerCounts {
 
 class HybridCache : public CpuExperts {
 public:
-    HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const HybridOptions & options, const std::string & profile_path);
+    HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const lh_options & options);
     ~HybridCache() override;
 
     ggml_tensor * build_whole_layer(const llm_graph_context & g, const llama_moe_cache_layer & layer, ggml_tensor * ids) const override;
@@ -36,7 +31,7 @@ public:
     ggml_tensor * add_misses(const llm_graph_context & g, const llama_moe_cache_layer & layer, ggml_tensor * ids, ggml_tensor * hits) const override;
     void order_graph(ggml_cgraph * graph) const override;
 
-    bool uses_batch_threads(uint32_t n_tokens) const override { return n_tokens >= OFFLOAD_BATCH; }
+    bool uses_batch_threads(uint32_t n_tokens) const override { return n_tokens >= LH_OFFLOAD_BATCH; }
     void begin_ubatch(const llama_ubatch & ubatch, uint32_t n_outputs) override;
     void count_offloaded(const ggml_tensor * w, const ggml_tensor * ids, const int32_t * data) override;
     int64_t copy_experts(ggml_backend_t backend, const ggml_tensor * w, ggml_tensor * dst, int64_t expert, int64_t last) override;
@@ -56,11 +51,11 @@ private:
         int index;
         DeviceStore * store = nullptr; // null where not cached
         int max_tokens = 0;
-        bool borrows = false;           // for a large batch: see large_batch.cpp
+        bool offloads_prefill = false;  // see prefill_offload.cpp
         ggml_tensor * misses = nullptr; // of such a batch, while its graph is built
         ggml_tensor * lookup = nullptr; // of its slots, likewise
         ExpertWeights weights;
-        std::unordered_map<const ggml_tensor *, std::vector<float>> small; // host copies of biases and scales
+        std::unordered_map<const ggml_tensor *, std::vector<float>> biases_and_scales; // host copies
         std::vector<int32_t> routed; // this batch's experts, [n_tokens][n_used]
         int n_used = 0;
         LayerCounts counts;
@@ -70,10 +65,10 @@ private:
 
         void note_routing(const MissOp::Operand & ids);
         void count(const MissOp::Operand & ids);
-        bool shares(int64_t n_tokens) const { return borrows && n_tokens >= OFFLOAD_BATCH; }
-        void use_wait(ggml_tensor * op) override;
+        bool offloads_batch(int64_t n_tokens) const { return offloads_prefill && n_tokens >= LH_OFFLOAD_BATCH; }
+        void on_idle(ggml_tensor * op) override;
         void before(ggml_tensor * op) override;
-        bool finish_alone(ggml_tensor * op) override;
+        bool finish_if_all_hit(ggml_tensor * op) override;
         void after(ggml_tensor * op) override;
     };
 
@@ -81,7 +76,7 @@ private:
     void attach_layer(int index, int max_tokens);
     void describe_weights(Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * hits) const;
     ggml_tensor * build_misses(Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const;
-    void share_out(Layer & layer, const MissOp::Operand & ids);
+    void split_misses(Layer & layer, const MissOp::Operand & ids);
     void start_hits(Layer & layer, int64_t n_tokens);
     void wait_for_uploads();
     void map_uploads();
@@ -90,7 +85,7 @@ private:
     void swap_now(const std::vector<Swap> & swaps);
 
     bool dry_run_, frozen_;
-    PromptRates rates_;
+    lh_prefill_rates rates_;
     int last_layer_;
     double layer_flops_; // for one token
     Layout layout_;

@@ -3,14 +3,14 @@
 //   device: slot lookup, hits, shared expert
 //   CPU:    misses                       queued for the device, whose next split adds them
 // The hits are llama.cpp's own nodes in their own order, so that backends fuse them as usual.
-#include "hybrid_cache.hpp"
+#include "cache/hybrid_cache.hpp"
 
-#include "expert_layer.hpp"
+#include "base/log.hpp"
+#include "cache/expert_layer.hpp"
+#include "graph/routing_hint.hpp"
+#include "graph/tensor_marks.hpp"
 #include "llama-graph.h"
 #include "llama-model.h"
-#include "log.hpp"
-#include "routing_hint.hpp"
-#include "tensor_marks.hpp"
 
 #include <algorithm>
 #include <unordered_set>
@@ -100,12 +100,12 @@ llama_moe_cache_lookup HybridCache::build_lookup(const llm_graph_context & g, co
         if (!obstacle) {
             obstacle = layer.store->stand_in(w) ? obstacle_in_matrix(g, *layer.store, w, ids, w == from.down_exps) : "it shares expert tensors with another layer";
         }
-        if (const ggml_tensor * scale = g.model.get_w_scale(w); scale && !layer.small.count(scale)) {
+        if (const ggml_tensor * scale = g.model.get_w_scale(w); scale && !layer.biases_and_scales.count(scale)) {
             obstacle = "its expert scales are not F32";
         }
     }
     for (const ggml_tensor * bias : { from.gate_up_exps_b, from.gate_exps_b, from.up_exps_b }) {
-        if (bias && !layer.small.count(bias)) {
+        if (bias && !layer.biases_and_scales.count(bias)) {
             obstacle = "its expert biases are not F32";
         }
     }
@@ -119,7 +119,7 @@ llama_moe_cache_lookup HybridCache::build_lookup(const llm_graph_context & g, co
     layer.in_graph = true;
     layer.lookup = slots;
     layer.misses = nullptr;
-    if (layer.shares(ids->ne[1])) {
+    if (layer.offloads_batch(ids->ne[1])) {
         describe_weights(layer, g, from, nullptr);
         ggml_build_forward_expand(g.gf, layer.misses = build_misses(layer, g, from, ids));
     }
@@ -147,16 +147,16 @@ std::string HybridCache::why_idle() const {
 
 // The down bias is absent here: the device adds it for every selected expert, resident or not.
 void HybridCache::describe_weights(Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * hits) const {
-    layer.weights = describe_experts(g, from, hits, instruction_set_, [&](const ggml_tensor * tensor) { return layer.small.at(tensor).data(); });
+    layer.weights = describe_experts(g, from, hits, instruction_set_, [&](const ggml_tensor * tensor) { return layer.biases_and_scales.at(tensor).data(); });
     locate(layer.weights);
 }
 
 ggml_tensor * HybridCache::build_misses(Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const {
     const MissOp::Operands operands = layer.store->bundle(g.ctx0, layer.index, { from.input, ids, from.weights });
     ggml_tensor * misses = miss_op_.build(g.ctx0, layer.weights, operands, compute_misses, static_cast<HostSteps *>(&layer));
-    misses->flags |= HAS_HOST_STEPS | STARTS_SPLIT * layer.shares(ids->ne[1]);
+    misses->flags |= HAS_HOST_STEPS | STARTS_SPLIT * layer.offloads_batch(ids->ne[1]);
     layer.store->place_misses(misses);
-    if (ids->ne[1] < OFFLOAD_BATCH) { // each layer's copy keeps its device memory, too much for a large batch
+    if (ids->ne[1] < LH_OFFLOAD_BATCH) { // each layer's copy keeps its device memory, too much for a large batch
         misses->flags |= SENT_WITHOUT_WAITING;
     }
     ggml_backend_sched_set_tensor_backend(g.sched, misses, g.backend_cpu);

@@ -1,9 +1,8 @@
-#include "layout.hpp"
+#include "cache/layout.hpp"
 
-#include "expert_layer.hpp"
+#include "base/log.hpp"
+#include "cache/expert_layer.hpp"
 #include "llama-model.h"
-#include "log.hpp"
-#include "outbox.hpp"
 
 #include <algorithm>
 #include <stdexcept>
@@ -13,7 +12,7 @@ namespace lh {
 namespace {
 
 constexpr size_t MIB = 1024 * 1024;
-constexpr double MOST_FOR_LENDING = 0.6; // of the slots, that may be placed for the sake of prompts
+constexpr double MAX_PREFILL_SHARE = 0.6; // of the slots, that may be placed for the sake of prompts
 
 std::vector<ggml_tensor *> present(std::vector<ggml_tensor *> tensors) {
     tensors.erase(std::remove(tensors.begin(), tensors.end(), nullptr), tensors.end());
@@ -84,11 +83,11 @@ void add_layer(Layout & layout, const llama_model & model, int layer) {
         }
         return;
     }
-    std::vector<ggml_tensor *> small = { from.ffn_gate_up_exps_b, from.ffn_gate_exps_b, from.ffn_up_exps_b, from.ffn_down_exps_b };
+    std::vector<ggml_tensor *> biases_and_scales = { from.ffn_gate_up_exps_b, from.ffn_gate_exps_b, from.ffn_up_exps_b, from.ffn_down_exps_b };
     for (const ggml_tensor * part : parts) {
-        small.push_back(model.get_w_scale(part));
+        biases_and_scales.push_back(model.get_w_scale(part));
     }
-    layout.layers[layer] = { -1, parts, present(small) };
+    layout.layers[layer] = { -1, parts, present(biases_and_scales) };
     join_pool(layout, layer, gpu);
 }
 
@@ -103,8 +102,8 @@ size_t overhead(const Layout & layout) {
             bytes += alignment + ggml_row_size(part->type, 512); // backends pad the last row
         }
         for (int layer : of.layers) {
-            bytes += Outbox::layer_bytes(layout, layer);
-            for (const ggml_tensor * tensor : layout.layers[layer].small) {
+            bytes += layout.operand_pack_bytes(layer);
+            for (const ggml_tensor * tensor : layout.layers[layer].biases_and_scales) {
                 bytes += GGML_PAD(ggml_nbytes(tensor), alignment);
             }
         }
@@ -126,7 +125,7 @@ size_t set_slots(Layout & layout, double share, int least) {
     return bytes;
 }
 
-// A real file has a few layers of other types, whose small pools could not lend a prompt enough slots. Their
+// A real file has a few layers of other types, whose small pools would have too few slots for prefill offload. Their
 // batches would need llama.cpp's staging buffer, which takes more VRAM than raising those pools does.
 void share_out(Layout & layout, size_t budget) {
     const size_t fixed = overhead(layout), needed = fixed + set_slots(layout, 0, 0);
@@ -135,7 +134,7 @@ void share_out(Layout & layout, size_t budget) {
                                  std::to_string((needed + MIB - 1) / MIB) + " MiB");
     }
     const size_t room = budget - fixed;
-    const int least = double(set_slots(layout, 0, layout.n_slots_to_lend())) <= MOST_FOR_LENDING * double(room) ? layout.n_slots_to_lend() : 0;
+    const int least = double(set_slots(layout, 0, layout.n_slots_for_prefill())) <= MAX_PREFILL_SHARE * double(room) ? layout.n_slots_for_prefill() : 0;
     double share = 0;
     for (double step = 1; step > 1e-9; step /= 2) {
         share += share + step <= 1 && set_slots(layout, share + step, least) <= room ? step : 0;
@@ -171,6 +170,17 @@ Layout plan_layout(const llama_model & model, std::vector<Gpu> gpus, size_t budg
                                  "with their experts in host memory (n_cpu_moe, --n-cpu-moe)");
     }
     return layout;
+}
+
+// The ids are a view of all the experts, sorted.
+size_t Layout::operand_pack_bytes(int layer) const {
+    constexpr size_t MAX_TOKENS = 8; // beyond these, two more copies do not show
+    const size_t alignment = ggml_backend_buft_get_alignment(gpus[gpu_of_layer(layer)].buft);
+    size_t bytes = 0;
+    for (size_t width : { size_t(layers[layer].parts[0]->ne[0]), size_t(n_expert), size_t(n_used) }) {
+        bytes += GGML_PAD(MAX_TOKENS * width * sizeof(float), alignment);
+    }
+    return bytes;
 }
 
 } // namespace lh

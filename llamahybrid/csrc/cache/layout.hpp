@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ggml-backend.h"
-#include "policy.hpp"
+#include "policy/policy.hpp"
 
 struct llama_model;
 
@@ -16,7 +16,7 @@ struct Gpu {
 struct LayerLayout {
     int pool = -1;                    // -1 where not cached
     std::vector<ggml_tensor *> parts; // the expert matrices, in host memory
-    std::vector<ggml_tensor *> small; // their biases and scales, wherever they are
+    std::vector<ggml_tensor *> biases_and_scales; // wherever they are
 };
 
 struct Layout {
@@ -32,7 +32,8 @@ struct Layout {
     int n_addressable_slots(int pool) const { return pools[pool].n_slots + n_used; }
     int n_allocated_slots(int pool) const { return n_addressable_slots(pool) + 1; }
     // With fewer, a pool would leave too much of a prompt to the CPU.
-    int n_slots_to_lend() const { return (n_expert + 1) / 2; }
+    size_t operand_pack_bytes(int layer) const; // see operand_pack.hpp
+    int n_slots_for_prefill() const { return (n_expert + 1) / 2; }
     int gpu_of_layer(int layer) const { return gpu_of_pool[layers[layer].pool]; }
 };
 

@@ -1,4 +1,4 @@
-#include "profile_file.hpp"
+#include "cache/profile_file.hpp"
 
 #include "ggml.h"
 

@@ -1,7 +1,8 @@
-#include "profile_keeper.hpp"
+#include "cache/profile_keeper.hpp"
 
-#include "log.hpp"
-#include "profile_signals.hpp"
+#include "base/environment.hpp"
+#include "base/log.hpp"
+#include "cache/profile_signals.hpp"
 
 #include <cstdlib>
 #include <set>
@@ -31,17 +32,12 @@ LiveKeepers & live() {
     return *keepers;
 }
 
-double seconds_between_saves() {
-    const char * chosen = std::getenv("LLAMAHYBRID_PROFILE_SAVE_SECONDS");
-    return chosen ? std::atof(chosen) : 60;
-}
-
 } // namespace
 
 ProfileKeeper::ProfileKeeper(const std::string & utf8_path, ProfileShape shape) :
     path_(std::filesystem::absolute(std::filesystem::u8path(utf8_path))), // the program may change directory
     shape_(shape),
-    interval_(seconds_between_saves()) {
+    interval_(environment::profile_save_seconds()) {
     std::lock_guard lock(live().mutex);
     live().all.insert(this);
     save_before_termination(save_all);

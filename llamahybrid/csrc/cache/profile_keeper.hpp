@@ -1,7 +1,7 @@
 // Keeps a profile file up to date: now and then while the model runs, on request, and at the end.
 #pragma once
 
-#include "profile_file.hpp"
+#include "cache/profile_file.hpp"
 
 #include <chrono>
 #include <future>

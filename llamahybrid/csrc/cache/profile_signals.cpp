@@ -1,4 +1,4 @@
-#include "profile_signals.hpp"
+#include "cache/profile_signals.hpp"
 
 #include <atomic>
 

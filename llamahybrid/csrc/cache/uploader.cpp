@@ -1,7 +1,7 @@
-#include "uploader.hpp"
+#include "cache/uploader.hpp"
 
-#include "emulator/hooks.hpp"
-#include "log.hpp"
+#include "base/host_model.hpp"
+#include "base/log.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -104,8 +104,8 @@ void Uploader::send_through_ring(ggml_backend_t stream, const Upload & upload, s
     Chunk & chunk = chunks_[index];
     wait_for(chunk);
     char * staged = static_cast<char *>(ggml_backend_buffer_get_base(ring_.get())) + index * CHUNK_SIZE;
-    if (HostMeter * meter = host_meter()) {
-        meter->staged(size);
+    if (HostModel * host = host_model()) {
+        host->staged(size);
     }
     ggml_backend_tensor_set_async(stream, upload.to, std::memcpy(staged, upload.data, size), upload.offset, size);
     if (chunk.arrived) {

@@ -1,4 +1,4 @@
-#include "activation.hpp"
+#include "cpu/activation.hpp"
 
 #include <algorithm>
 #include <cstring>

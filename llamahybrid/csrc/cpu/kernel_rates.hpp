@@ -45,7 +45,7 @@ constexpr KernelRates KERNEL_RATES[] = {
     { GGML_TYPE_IQ1_M, { 2.21, 0.489, 0.0575 }, { 2.17, 0.533, 0.200 } },
 };
 
-// A type that has no row is priced as the last, which is the slowest.
+// A type that has no row takes the rates of the last, which is the slowest.
 inline double reference_seconds_per_gb(ggml_type type, int n_tokens, bool fused) {
     const KernelRates & row = *std::find_if(std::begin(KERNEL_RATES), std::end(KERNEL_RATES) - 1, [&](const KernelRates & each) { return each.type == type; });
     const BatchRates & gbps = fused ? row.fused : row.stock;

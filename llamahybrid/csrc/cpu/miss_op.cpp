@@ -1,7 +1,7 @@
-#include "miss_op.hpp"
+#include "cpu/miss_op.hpp"
 
+#include "base/host_model.hpp"
 #include "disk/ram_cache.hpp"
-#include "emulator/hooks.hpp"
 #include "ggml-impl.h"
 
 #include <algorithm>
@@ -95,8 +95,8 @@ void MissOp::run(const ExpertWeights & weights, const int32_t * slot_of_expert, 
     preparing_.run(int(out->ne[1]) + 1, [&](int task) {
         if (task == 0) {
             find_misses(weights, slot_of_expert, out);
-            if (HostMeter * meter = host_meter()) {
-                report_work(weights, *meter);
+            if (HostModel * host = host_model()) {
+                report_work(weights, *host);
             }
             plan_waves(weights);
             await(weights, waves_[0]);
@@ -106,7 +106,7 @@ void MissOp::run(const ExpertWeights & weights, const int32_t * slot_of_expert, 
     });
     for (int wave = 0; wave < n_waves_; ++wave) {
         if (wave > 0) {
-            waves_[wave].arriving.run(1, [&](int) { await(weights, waves_[wave]); });
+            waves_[wave].reading.run(1, [&](int) { await(weights, waves_[wave]); });
         }
         compute(weights, waves_[wave], out, n_threads);
     }
@@ -114,7 +114,7 @@ void MissOp::run(const ExpertWeights & weights, const int32_t * slot_of_expert, 
         release_before(weights, n_held_);
         preparing_.reset();
         for (int wave = 0; wave < n_waves_; ++wave) {
-            for (Stage Wave::*stage : { &Wave::arriving, &Wave::expanding, &Wave::packing, &Wave::contracting }) {
+            for (Stage Wave::*stage : { &Wave::reading, &Wave::gate_up, &Wave::packing, &Wave::down }) {
                 (waves_[wave].*stage).reset();
             }
         }
@@ -128,7 +128,7 @@ void MissOp::compute(const ExpertWeights & weights, Wave & wave, ggml_tensor * o
 
     const int64_t up_rows = rows_per_task(n_ff * n_experts, n_threads);
     const int tasks_per_expert = count_tasks(n_ff, up_rows);
-    wave.expanding.run(tasks_per_expert * n_experts, [&](int task) {
+    wave.gate_up.run(tasks_per_expert * n_experts, [&](int task) {
         const int64_t row = task % tasks_per_expert * up_rows;
         gate_and_up(weights, missed_[wave.first + task / tasks_per_expert], row, std::min(up_rows, n_ff - row));
     });
@@ -141,7 +141,7 @@ void MissOp::compute(const ExpertWeights & weights, Wave & wave, ggml_tensor * o
     });
 
     const int64_t down_rows = rows_per_task(n_embd, n_threads);
-    wave.contracting.run(count_tasks(n_embd, down_rows), [&](int task) {
+    wave.down.run(count_tasks(n_embd, down_rows), [&](int task) {
         down(weights, wave, out, task * down_rows, std::min(down_rows, n_embd - task * down_rows));
     });
 }
@@ -229,11 +229,11 @@ void MissOp::find_misses(const ExpertWeights & weights, const int32_t * slot_of_
     each_miss([&](const Use & use) { uses_[next_use_[use.expert]++] = use; });
 }
 
-void MissOp::report_work(const ExpertWeights & weights, HostMeter & meter) const {
+void MissOp::report_work(const ExpertWeights & weights, HostModel & host) const {
     const ggml_tensor * gate = weights.gate.tensor, * up = weights.up.tensor;
     for (const ggml_tensor * w : { gate != up ? gate : nullptr, up, weights.down.tensor }) {
         for (size_t i = 0; w && i < missed_.size(); ++i) {
-            meter.multiplied(w->type, w->nb[2], missed_[i].n_uses);
+            host.multiplied(w->type, w->nb[2], missed_[i].n_uses);
         }
     }
 }

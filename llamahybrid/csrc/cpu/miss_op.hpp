@@ -2,9 +2,9 @@
 // for the selected experts that have no slot. Each expert is read once for all its tokens.
 #pragma once
 
-#include "activation.hpp"
-#include "row_kernel.hpp"
-#include "stage.hpp"
+#include "cpu/activation.hpp"
+#include "cpu/kernel_choice.hpp"
+#include "cpu/stage.hpp"
 
 #include <array>
 #include <deque>
@@ -13,7 +13,7 @@
 namespace lh {
 
 class RamCache;
-struct HostMeter;
+struct HostModel;
 
 struct ExpertMatrix {
     const ggml_tensor * tensor = nullptr; // [width, rows, n_expert]
@@ -71,11 +71,11 @@ private:
     // Experts that are computed together, as a range of missed_. Later waves are on their way from disk meanwhile.
     struct Wave {
         int first = 0, end = 0;
-        Stage arriving, expanding, packing, contracting;
+        Stage reading, gate_up, packing, down;
     };
 
     void find_misses(const ExpertWeights & weights, const int32_t * slot_of_expert, ggml_tensor * out);
-    void report_work(const ExpertWeights & weights, HostMeter & meter) const;
+    void report_work(const ExpertWeights & weights, HostModel & host) const;
     void plan_waves(const ExpertWeights & weights);
     void add_wave(int end);
     void await(const ExpertWeights & weights, const Wave & wave);

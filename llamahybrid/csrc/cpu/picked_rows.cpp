@@ -1,7 +1,8 @@
-#include "picked_rows.hpp"
+#include "cpu/picked_rows.hpp"
 
-#include "emulator/hooks.hpp"
-#include "kernels/instruction_sets.hpp"
+#include "base/host_model.hpp"
+#include "cpu/kernel_choice.hpp"
+#include "cpu/kernels/instruction_sets.hpp"
 
 #include <array>
 #include <numeric>
@@ -46,15 +47,15 @@ void run(ggml_tensor * out, int thread, int n_threads, void * user_data) {
     const int64_t count = out->ne[0], width = matrix->ne[0];
 
     static const std::vector<InstructionSet> sets = instruction_sets();
-    const RowKernel kernel = sets.empty() ? ggml_row_kernel(matrix->type) : sets.front().kernel(matrix->type);
+    const RowKernel kernel = sets.empty() ? ggml_row_kernel(matrix->type) : kernel_for(sets.front(), matrix->type);
     packed.resize(packed_size(width) / sizeof(CacheLine));
     kernel.pack(static_cast<const float *>(out->src[1]->data), packed.data(), width);
     const void * input = packed.data();
 
     order_by_id(ids, int(count), matrix->ne[1], order);
     const size_t stride = matrix->nb[1];
-    if (HostMeter * meter = thread == 0 ? host_meter() : nullptr) {
-        meter->multiplied(matrix->type, count * stride, 1);
+    if (HostModel * host = thread == 0 ? host_model() : nullptr) {
+        host->multiplied(matrix->type, count * stride, 1);
     }
     const auto row = [&](int64_t i) { return static_cast<const char *>(matrix->data) + ids[order[i]] * stride; };
     for (int64_t i = count * thread / n_threads, end = count * (thread + 1) / n_threads; i < end; ++i) {

@@ -4,7 +4,7 @@
 
 #include "ggml-cuda/common.cuh"
 #include "ggml-cuda/mmid.cuh"
-#include "routing_hint.hpp"
+#include "graph/routing_hint.hpp"
 
 namespace lh {
 

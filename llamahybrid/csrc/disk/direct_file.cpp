@@ -1,6 +1,6 @@
-#include "direct_file.hpp"
+#include "disk/direct_file.hpp"
 
-#include "log.hpp"
+#include "base/log.hpp"
 
 #include <filesystem>
 #include <stdexcept>

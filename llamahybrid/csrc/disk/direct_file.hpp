@@ -1,4 +1,4 @@
-// A file that many threads read at once, past the system's page cache.
+// A file that many threads read at once, with direct I/O.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-#include "disk_reader.hpp"
+#include "disk/disk_reader.hpp"
 
 #include <algorithm>
 #include <cstring>

@@ -1,7 +1,7 @@
 // Runs reads on threads of its own. They sleep on the disk, so they take no core from the experts.
 #pragma once
 
-#include "direct_file.hpp"
+#include "disk/direct_file.hpp"
 
 #include <atomic>
 #include <condition_variable>

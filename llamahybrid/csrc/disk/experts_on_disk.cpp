@@ -1,10 +1,11 @@
-#include "experts_on_disk.hpp"
+#include "disk/experts_on_disk.hpp"
 
+#include "base/per_model.hpp"
 #include "ggml-impl.h"
 #include "llama-model-loader.h"
 #include "llama-model.h"
 #include "memory/lazy_tensors.hpp"
-#include "per_model.hpp"
+#include "options/options.hpp"
 
 #include <algorithm>
 #include <filesystem>
@@ -30,7 +31,7 @@ struct ExpertsOnDisk::Mappings {
     std::map<int, llama_mmap> views;
 };
 
-ExpertsOnDisk::ExpertsOnDisk(const llama_model_loader & loader) : ram_bytes(budget_of(loader, RAM_BYTES_KEY, 0)), mappings_(std::make_unique<Mappings>()) {
+ExpertsOnDisk::ExpertsOnDisk(const llama_model_loader & loader) : ram_bytes(bytes_of_mib(options_of(loader).moe_ram_mib)), mappings_(std::make_unique<Mappings>()) {
     for (const auto & [key, ctx] : loader.ctx_map) {
         for (ggml_tensor * tensor = ggml_get_first_tensor(ctx.get()); key.lazy && tensor; tensor = ggml_get_next_tensor(ctx.get(), tensor)) {
             if (is_expert_matrix(tensor)) {
@@ -96,7 +97,7 @@ bool leave_on_disk(llama_model_loader & loader, const llama_hparams & hparams, c
     ggml_backend_dev_t device = ggml_backend_buft_get_device(buft);
     const bool for_the_cpu = ggml_backend_buft_is_host(buft) || (device && ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU);
     const bool in_mtp_block = name.bid >= int(hparams.n_layer()); // which runs in a context of its own
-    return budget_of(loader, RAM_BYTES_KEY, 0) && for_the_cpu && !in_mtp_block && is_expert_matrix(tensor) && make_lazy(loader, tensor);
+    return options_of(loader).moe_ram_mib > 0 && for_the_cpu && !in_mtp_block && is_expert_matrix(tensor) && make_lazy(loader, tensor);
 }
 
 std::shared_ptr<ExpertsOnDisk> note_experts_on_disk(const llama_model & model, const llama_model_loader & loader) {

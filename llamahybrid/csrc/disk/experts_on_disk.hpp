@@ -17,8 +17,6 @@ struct LLM_TN_IMPL;
 
 namespace lh {
 
-constexpr const char * RAM_BYTES_KEY = "llamahybrid.moe_ram_bytes"; // see budget_of
-
 class ExpertsOnDisk {
 public:
     struct Place {

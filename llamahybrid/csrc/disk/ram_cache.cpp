@@ -1,9 +1,9 @@
-#include "ram_cache.hpp"
+#include "disk/ram_cache.hpp"
 
+#include "base/log.hpp"
+#include "disk/watched_files.hpp"
 #include "llama-cparams.h"
 #include "llama-model.h"
-#include "log.hpp"
-#include "watched_files.hpp"
 
 #include <algorithm>
 #include <map>
@@ -180,7 +180,7 @@ void RamCache::warm() {
 }
 
 // A free slot; then a copy of what VRAM has; then a prompt's least used; then decoding's least recent.
-// A prompt spares the copies, as it borrows their places in VRAM.
+// A prompt spares the copies, as it claims their slots in VRAM.
 int RamCache::least_needed(const std::vector<Slot> & slots) const {
     const auto need = [&](const Slot & slot) {
         const bool taken = slot.tenant.layer >= 0;

@@ -2,9 +2,9 @@
 // One thread at a time uses it. Which experts have a slot depends on the calls alone, never on timing.
 #pragma once
 
-#include "cache/policy.hpp"
-#include "disk_reader.hpp"
-#include "experts_on_disk.hpp"
+#include "disk/disk_reader.hpp"
+#include "disk/experts_on_disk.hpp"
+#include "policy/policy.hpp"
 
 #include <array>
 

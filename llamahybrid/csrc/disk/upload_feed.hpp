@@ -1,7 +1,7 @@
 // Reads experts from disk a few ahead of their uploads to one GPU.
 #pragma once
 
-#include "ram_cache.hpp"
+#include "disk/ram_cache.hpp"
 
 namespace lh {
 

@@ -1,8 +1,8 @@
-#include "watched_files.hpp"
+#include "disk/watched_files.hpp"
 
+#include "base/per_model.hpp"
 #include "llama-impl.h"
 #include "llama-model-loader.h"
-#include "per_model.hpp"
 
 #include <deque>
 #include <filesystem>

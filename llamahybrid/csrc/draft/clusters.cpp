@@ -1,4 +1,4 @@
-#include "clusters.hpp"
+#include "draft/clusters.hpp"
 
 #include "llama-mmap.h"
 

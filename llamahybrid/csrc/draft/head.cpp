@@ -1,4 +1,4 @@
-#include "head.hpp"
+#include "draft/head.hpp"
 
 #include "cpu/picked_rows.hpp"
 #include "llama-batch.h"

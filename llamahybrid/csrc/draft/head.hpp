@@ -1,6 +1,6 @@
 #pragma once
 
-#include "clusters.hpp"
+#include "draft/clusters.hpp"
 
 #include <cstdint>
 #include <map>
@@ -13,7 +13,7 @@ struct llama_ubatch;
 struct llm_graph_context;
 
 // Takes the place of a drafter's output head. It picks the best token inside the graph, so no
-// logits cross the link; with clusters, it reads only the likely rows of the head.
+// logits cross PCIe; with clusters, it reads only the likely rows of the head.
 struct lh_head {
     lh_head(llama_context * ctx, bool every_row);
 

@@ -1,4 +1,4 @@
-#include "lengths.hpp"
+#include "draft/lengths.hpp"
 
 #include <algorithm>
 #include <cstdlib>
@@ -17,7 +17,7 @@ constexpr double GUESSED_GROWTH = 0.3; // of a step's cost with each drafted tok
 } // namespace
 
 lh_lengths::lh_lengths(int longest, int first) :
-    adaptive_(first >= 0), length_(adaptive_ ? std::min(first, longest) : longest), best_(length_), tried_(longest), right_(longest), steps_left_(TRIAL) {
+    adaptive_(first >= 0), length_(adaptive_ ? std::min(first, longest) : longest), best_(length_), drafted_(longest), accepted_(longest), steps_left_(TRIAL) {
     ladder_.assign(std::begin(LADDER), std::lower_bound(std::begin(LADDER), std::end(LADDER), longest));
     ladder_.push_back(longest);
 }
@@ -47,8 +47,8 @@ void lh_lengths::record(int asked, const int * accepted, int n_drafts, double se
     for (int draft = 0; draft < n_drafts; ++draft) {
         fade(MEMORY);
         for (int position = 0; position < std::min(accepted[draft] + 1, asked); ++position) {
-            tried_[position] += 1;
-            right_[position] += position < accepted[draft];
+            drafted_[position] += 1;
+            accepted_[position] += position < accepted[draft];
         }
         mean_accepted += double(accepted[draft]) / n_drafts;
     }
@@ -116,16 +116,16 @@ int lh_lengths::age_rank(int length) const {
 }
 
 void lh_lengths::fade(double factor) {
-    for (size_t position = 0; position < tried_.size(); ++position) {
-        tried_[position] *= factor;
-        right_[position] *= factor;
+    for (size_t position = 0; position < drafted_.size(); ++position) {
+        drafted_[position] *= factor;
+        accepted_[position] *= factor;
     }
 }
 
 double lh_lengths::rate(int length) const {
     double tokens = 1, reached = 1, acceptance = PRIOR_ACCEPTANCE;
     for (int position = 0; position < length; ++position) {
-        acceptance = (right_[position] + PRIOR_WEIGHT * acceptance) / (tried_[position] + PRIOR_WEIGHT);
+        acceptance = (accepted_[position] + PRIOR_WEIGHT * acceptance) / (drafted_[position] + PRIOR_WEIGHT);
         reached *= acceptance;
         tokens += reached;
     }

@@ -33,7 +33,7 @@ private:
     int length_, best_;
     std::vector<int> ladder_;
     std::vector<Timing> timings_;       // the least recently run comes first
-    std::vector<double> tried_, right_; // by position
+    std::vector<double> drafted_, accepted_; // by position
     bool on_trial_ = true;
     int steps_left_, n_wrong_ = 0;
     double trial_seconds_ = 0, trial_tokens_ = 0, credit_ = 0;

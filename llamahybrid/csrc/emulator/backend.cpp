@@ -1,10 +1,10 @@
 // Presents the emulator to ggml as a GPU backend.
-#include "emulator.hpp"
-#include "environment.hpp"
+#include "base/environment.hpp"
+#include "base/host_model.hpp"
+#include "emulator/emulator.hpp"
+#include "emulator/host_cpu.hpp"
 #include "ggml-backend-impl.h"
 #include "ggml-impl.h"
-#include "hooks.hpp"
-#include "host_cpu.hpp"
 
 #include <cstring>
 
@@ -186,18 +186,14 @@ ggml_backend_device_i device_calls(bool has_events) {
 Registration & registration_of(ggml_backend_reg_t reg) { return *static_cast<Registration *>(reg->context); }
 
 void * find_hook(ggml_backend_reg_t, const char * name) {
-    const ClockHook clock = [](ggml_backend_dev_t d) { return device_of(d).emulator.now(); };
-    const TimelineHook timeline = [](ggml_backend_dev_t d) { return device_of(d).emulator.take_timeline(); };
-    const MeterHook meter = [](ggml_backend_dev_t d) -> HostMeter * { return &device_of(d).emulator; };
-    return !std::strcmp(name, METER_HOOK)    ? reinterpret_cast<void *>(meter) :
-           !std::strcmp(name, CLOCK_HOOK)    ? reinterpret_cast<void *>(clock) :
-           !std::strcmp(name, TIMELINE_HOOK) ? reinterpret_cast<void *>(timeline) : nullptr;
+    const GetHostModel get = [](ggml_backend_reg_t reg) -> HostModel * { return &registration_of(reg).emulator; };
+    return std::strcmp(name, GET_HOST_MODEL) == 0 ? reinterpret_cast<void *>(get) : nullptr;
 }
 
 Registration * new_registration(const std::string & spec) {
     auto * made = new Registration{ spec, Emulator(parse_machine(spec)) };
     made->handle = { GGML_BACKEND_API_VERSION, {}, made };
-    made->handle.iface.get_name = [](ggml_backend_reg_t) { return REGISTRY_NAME; };
+    made->handle.iface.get_name = [](ggml_backend_reg_t) { return "Emulated"; };
     made->handle.iface.get_device_count = [](ggml_backend_reg_t reg) { return registration_of(reg).devices.size(); };
     made->handle.iface.get_device = [](ggml_backend_reg_t reg, size_t index) { return &registration_of(reg).devices.at(index).handle; };
     made->handle.iface.get_proc_address = find_hook;
@@ -222,7 +218,7 @@ Registration * new_registration(const std::string & spec) {
 
 ggml_backend_reg_t registration_for_environment() {
     static Registration * current = nullptr;
-    const std::string spec = environment_variable("LLAMAHYBRID_EMULATE");
+    const std::string spec = environment::emulated_machine();
     try {
         if (!spec.empty() && (!current || current->spec != spec)) {
             current = new_registration(spec);

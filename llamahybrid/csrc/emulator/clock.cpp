@@ -1,4 +1,4 @@
-#include "clock.hpp"
+#include "emulator/clock.hpp"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
 // Virtual time, in seconds: the copy engines, and a record of what ran when.
 #pragma once
 
-#include "machine.hpp"
+#include "emulator/machine.hpp"
 
 #include <deque>
 #include <vector>

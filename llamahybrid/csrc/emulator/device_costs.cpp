@@ -1,7 +1,7 @@
-#include "device_costs.hpp"
+#include "emulator/device_costs.hpp"
 
-#include "op_sizes.hpp"
-#include "routing_hint.hpp"
+#include "emulator/op_sizes.hpp"
+#include "graph/routing_hint.hpp"
 
 #include <algorithm>
 

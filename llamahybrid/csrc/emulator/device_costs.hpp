@@ -2,8 +2,8 @@
 // and the tiles' widths to what ggml-cuda's own code does on an Ada card.
 #pragma once
 
+#include "emulator/machine.hpp"
 #include "ggml.h"
-#include "machine.hpp"
 
 namespace lh::emulator {
 

@@ -1,7 +1,6 @@
-#include "emulator.hpp"
+#include "emulator/emulator.hpp"
 
 #include "ggml-impl.h"
-#include "host_cpu.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -25,9 +24,9 @@ Emulator::Emulator(Machine description) :
     random_(uint32_t(machine.seed)),
     timeline_(machine.timeline > 0) {}
 
-std::unique_lock<std::mutex> Emulator::enter(double price_us) {
+std::unique_lock<std::mutex> Emulator::enter(double cost_us) {
     std::unique_lock lock(mutex_);
-    now_ += price_us * MICRO;
+    now_ += cost_us * MICRO;
     return lock;
 }
 
@@ -128,8 +127,8 @@ double Emulator::perform(Card & card, const Copy & copy, double ready, bool page
         return end;
     }
     const bool to_device = copy.direction == Direction::TO_DEVICE;
-    const double gbps = std::min({ machine.link_gbps, machine.ram_gbps, pageable ? std::min(machine.pageable_gbps, machine.pageable_share * machine.link_gbps) : machine.link_gbps });
-    const double duration = machine.link_us * MICRO + bytes / (gbps * GIGA);
+    const double gbps = std::min({ machine.pcie_gbps, machine.ram_gbps, pageable ? std::min(machine.pageable_gbps, machine.pageable_share * machine.pcie_gbps) : machine.pcie_gbps });
+    const double duration = machine.pcie_us * MICRO + bytes / (gbps * GIGA);
     CopyEngine & engine = to_device || machine.copy_engines == 1 ? card.to_device : card.to_host;
     engine.forget_before(std::min(ready, now_) - BOOKINGS_KEPT);
     const double start = engine.book(ready, duration, bytes * (pageable ? STAGED_TRAFFIC : 1));

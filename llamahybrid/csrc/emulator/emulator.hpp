@@ -1,10 +1,10 @@
-// The emulated machine's behaviour: streams whose work runs as late as the API allows, and its price.
+// The emulated machine's behaviour: streams whose work runs as late as the API allows, and its cost model.
 #pragma once
 
-#include "clock.hpp"
-#include "hooks.hpp"
-#include "host_costs.hpp"
-#include "kernels.hpp"
+#include "base/host_model.hpp"
+#include "emulator/clock.hpp"
+#include "emulator/host_cpu.hpp"
+#include "emulator/kernels.hpp"
 
 #include <functional>
 #include <list>
@@ -54,7 +54,7 @@ struct Copy {
     std::string label;
 };
 
-class Emulator final : public HostMeter {
+class Emulator final : public HostModel, public CpuWatcher {
 public:
     explicit Emulator(Machine description);
 
@@ -79,18 +79,19 @@ public:
     void wait_for(Mark & mark);
 
     // Charges what the modelled CPU would have taken for a split of the real one.
-    void ran_on_cpu(ggml_cgraph * graph, const CpuWork & nodes);
-    void begin_batch();
+    void ran_on_cpu(ggml_cgraph * graph, const CpuWork & nodes) override;
+    void begin_batch() override;
     void multiplied(ggml_type type, size_t bytes, int n_tokens) override;
     void read(size_t bytes) override;
     void staged(size_t bytes) override;
     void updated_scores(size_t count) override;
 
-    double now();
-    const char * take_timeline();
+    double now() override;
+    const char * take_timeline() override;
+    const char * instruction_set() const override { return "avx2"; } // it must not gain from the real CPU's VNNI
 
 private:
-    std::unique_lock<std::mutex> enter(double price_us = 0);
+    std::unique_lock<std::mutex> enter(double cost_us = 0);
     void charge_host(const char * label, double reference_seconds);
     void note_split(ggml_cgraph * graph);
     bool uploads_go_first();

@@ -1,4 +1,4 @@
-#include "fusion.hpp"
+#include "emulator/fusion.hpp"
 
 #include "ggml-impl.h"
 

@@ -1,7 +1,7 @@
-#include "host_costs.hpp"
+#include "emulator/host_costs.hpp"
 
 #include "cpu/kernel_rates.hpp"
-#include "op_sizes.hpp"
+#include "emulator/op_sizes.hpp"
 
 namespace lh::emulator {
 

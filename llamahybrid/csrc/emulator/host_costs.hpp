@@ -2,8 +2,8 @@
 // It is counted and never timed, so that a modelled figure repeats. benchmarks/host_rates.py checks each rate.
 #pragma once
 
+#include "emulator/machine.hpp"
 #include "ggml.h"
-#include "machine.hpp"
 
 namespace lh::emulator {
 
@@ -23,7 +23,7 @@ struct CpuWork {
     double ram_share = 0;      // of its bandwidth, if not that of llama.cpp's ops
 
     void add_product(ggml_type type, size_t bytes, int n_tokens, bool fused);
-    // Our own ops report their work through HostMeter.
+    // Our own ops report their work through HostModel.
     void add_node(const ggml_tensor * node);
 };
 

@@ -1,12 +1,13 @@
-#include "host_cpu.hpp"
+#include "emulator/host_cpu.hpp"
 
-#include "emulator.hpp"
 #include "ggml-backend-impl.h"
+#include "ggml-cpp.h"
 #include "ggml-impl.h"
 
 #include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <mutex>
 #include <stdexcept>
 
 namespace lh::emulator {
@@ -22,7 +23,7 @@ struct Originals {
 };
 
 Originals originals;
-std::atomic<Emulator *> watcher;
+std::atomic<CpuWatcher *> watcher;
 thread_local int n_threads_set = 1;
 
 ggml_backend_dev_t cpu_device() {
@@ -33,7 +34,7 @@ ggml_backend_dev_t cpu_device() {
     return device;
 }
 
-// It stops before each product with experts, as later nodes may overwrite the ids that price it.
+// It stops before each product with experts, as later nodes may overwrite the ids that its cost depends on.
 ggml_status watched_graph_compute(ggml_backend_t backend, ggml_cgraph * graph) {
     CpuWork work;
     ggml_status status = GGML_STATUS_SUCCESS;
@@ -82,9 +83,9 @@ int n_host_threads() {
     return n_threads_set;
 }
 
-void watch_cpu_backends(Emulator & emulator) {
+void watch_cpu_backends(CpuWatcher & new_watcher) {
     wrap_cpu_device();
-    watcher = &emulator;
+    watcher = &new_watcher;
     cpu_device()->iface.init_backend = watched_init_backend;
     cpu_device()->reg->iface.get_proc_address = watched_get_proc_address;
 }

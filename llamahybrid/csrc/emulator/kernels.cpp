@@ -1,9 +1,10 @@
-#include "kernels.hpp"
+#include "emulator/kernels.hpp"
 
-#include "device_costs.hpp"
-#include "fusion.hpp"
+#include "base/environment.hpp"
+#include "emulator/device_costs.hpp"
+#include "emulator/fusion.hpp"
+#include "emulator/op_sizes.hpp"
 #include "ggml-backend.h"
-#include "op_sizes.hpp"
 
 #include <algorithm>
 #include <cstring>
@@ -12,7 +13,7 @@ namespace lh::emulator {
 
 namespace {
 
-constexpr int64_t OFFLOAD_BATCH = 32;
+constexpr int64_t CUDA_LARGE_BATCH = 32; // the modelled device's own threshold, which the engine's need not equal
 constexpr int64_t ROW_PADDING = 512;
 
 void check_ids(const ggml_tensor * op) {
@@ -44,10 +45,10 @@ void check_room_to_overread(const ggml_tensor * op) {
 // With `skip_prompts`. These are nearly all of a prompt's arithmetic, and none decides the routing of the Qwen3.6 shape.
 bool is_skipped(const ggml_tensor * op) {
     switch (op->op) {
-        case GGML_OP_MUL_MAT:         return ggml_is_quantized(op->src[0]->type) && op->ne[1] * op->ne[2] >= OFFLOAD_BATCH;
+        case GGML_OP_MUL_MAT:         return ggml_is_quantized(op->src[0]->type) && op->ne[1] * op->ne[2] >= CUDA_LARGE_BATCH;
         case GGML_OP_MUL_MAT_ID:
-        case GGML_OP_FLASH_ATTN_EXT:  return op->ne[2] >= OFFLOAD_BATCH;
-        case GGML_OP_GATED_DELTA_NET: return op->src[0]->ne[2] >= OFFLOAD_BATCH;
+        case GGML_OP_FLASH_ATTN_EXT:  return op->ne[2] >= CUDA_LARGE_BATCH;
+        case GGML_OP_GATED_DELTA_NET: return op->src[0]->ne[2] >= CUDA_LARGE_BATCH;
         default:                      return false;
     }
 }
@@ -77,12 +78,14 @@ bool supports_op(const ggml_tensor * op) {
 }
 
 bool wants_offload(const ggml_tensor * op) {
+    const std::string chosen = environment::ggml_offload_batch();
+    const int64_t min_batch = chosen.empty() ? CUDA_LARGE_BATCH : std::atoi(chosen.c_str());
     switch (op->op) {
         case GGML_OP_GET_ROWS:   return false;
-        case GGML_OP_MUL_MAT:    return op->ne[1] >= OFFLOAD_BATCH;
+        case GGML_OP_MUL_MAT:    return op->ne[1] >= min_batch;
         case GGML_OP_MUL_MAT_ID:
-        case GGML_OP_ROPE:       return op->ne[2] >= OFFLOAD_BATCH;
-        default:                 return ggml_nrows(op) >= OFFLOAD_BATCH;
+        case GGML_OP_ROPE:       return op->ne[2] >= min_batch;
+        default:                 return ggml_nrows(op) >= min_batch;
     }
 }
 

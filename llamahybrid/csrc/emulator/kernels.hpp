@@ -1,8 +1,8 @@
 // Runs a split with the CPU's kernels, as strictly as CUDA would, and works out what it costs.
 #pragma once
 
+#include "emulator/machine.hpp"
 #include "ggml-cpp.h"
-#include "machine.hpp"
 
 #include <deque>
 #include <vector>

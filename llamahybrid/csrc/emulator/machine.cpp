@@ -1,4 +1,4 @@
-#include "machine.hpp"
+#include "emulator/machine.hpp"
 
 #include <cmath>
 #include <locale>
@@ -27,8 +27,8 @@ const std::map<std::string, Key> KEYS = {
     { "vram_gbps", { &Machine::vram_gbps, POSITIVE } },
     { "tflops", { &Machine::tflops, POSITIVE } },
     { "kernel_us", { &Machine::kernel_us, 0 } },
-    { "link_gbps", { &Machine::link_gbps, POSITIVE } },
-    { "link_us", { &Machine::link_us, 0 } },
+    { "link_gbps", { &Machine::pcie_gbps, POSITIVE } },
+    { "link_us", { &Machine::pcie_us, 0 } },
     { "pageable_gbps", { &Machine::pageable_gbps, POSITIVE } },
     { "pageable_share", { &Machine::pageable_share, POSITIVE, 1 } },
     { "copy_engines", { &Machine::copy_engines, 1, 2 } },

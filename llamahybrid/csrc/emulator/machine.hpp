@@ -10,7 +10,7 @@ enum class Order { UPLOADS_FIRST, COMPUTE_FIRST, MIXED };
 struct Machine {
     std::string name;
     double vram_mib = 0, vram_gbps = 0, tflops = 0, kernel_us = 0;
-    double link_gbps = 0, link_us = 0, pageable_gbps = 0, pageable_share = 0, copy_engines = 2;
+    double pcie_gbps = 0, pcie_us = 0, pageable_gbps = 0, pageable_share = 0, copy_engines = 2;
     double launch_us = 0, replay_us = 0, call_us = 0, wait_us = 0, wake_us = 0;
     double ram_gbps = 0, fused_ram_share = 0, stock_ram_share = 0, cpu_threads = 0, core_gbps = 0;
 

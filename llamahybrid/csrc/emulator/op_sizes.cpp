@@ -1,4 +1,4 @@
-#include "op_sizes.hpp"
+#include "emulator/op_sizes.hpp"
 
 #include <algorithm>
 

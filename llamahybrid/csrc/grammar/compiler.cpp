@@ -1,6 +1,7 @@
 #include "grammar/compiler.hpp"
 
 #include "grammar/containers.hpp"
+#include "grammar/limits.hpp"
 #include "grammar/numbers.hpp"
 #include "grammar/reader.hpp"
 #include "grammar/solver.hpp"

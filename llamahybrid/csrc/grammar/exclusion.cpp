@@ -2,6 +2,8 @@
 // a narrower shape. A way that is left out only means that fewer values can be written.
 #include "grammar/solver.hpp"
 
+#include "grammar/limits.hpp"
+
 #include <algorithm>
 #include <functional>
 #include <iterator>

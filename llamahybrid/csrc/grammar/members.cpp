@@ -1,6 +1,7 @@
 // Which properties an object may have, and what each must be, under all the schemas that apply to it.
 #include "grammar/solver.hpp"
 
+#include "grammar/limits.hpp"
 #include "grammar/pattern.hpp"
 
 #include <algorithm>

@@ -132,10 +132,4 @@ struct Shape {
     std::vector<FormulaId> rivals; // that the value must not fit; the solver works them in
 };
 
-// The texts that keep to these limits, but for the greatest length.
-Regexes::Id strings_within(Regexes & r, const StringLimits & limits);
-
-// Whether a constant fits. Where validators differ, `surely` asks whether it does for all of them, or else for any.
-bool fits(Regexes & r, const Shape & shape, const Json & value, bool surely);
-
 } // namespace lh::schemas

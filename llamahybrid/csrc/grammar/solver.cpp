@@ -1,5 +1,6 @@
 #include "grammar/solver.hpp"
 
+#include "grammar/limits.hpp"
 #include "grammar/numbers.hpp"
 
 #include <algorithm>

@@ -1,6 +1,7 @@
 #include "grammar/values.hpp"
 
 #include "grammar/containers.hpp"
+#include "grammar/limits.hpp"
 
 #include <algorithm>
 

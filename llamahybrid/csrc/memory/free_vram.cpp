@@ -1,4 +1,4 @@
-#include "free_vram.hpp"
+#include "memory/free_vram.hpp"
 
 #include <algorithm>
 #include <cstdint>

@@ -1,4 +1,4 @@
-#include "lazy_tensors.hpp"
+#include "memory/lazy_tensors.hpp"
 
 #include "llama-model-loader.h"
 
@@ -6,11 +6,6 @@
 #include <utility>
 
 namespace lh {
-
-size_t budget_of(const llama_model_loader & loader, const char * key, size_t if_absent) {
-    const auto found = loader.kv_overrides.find(key);
-    return found == loader.kv_overrides.end() ? if_absent : size_t(found->second.val_i64);
-}
 
 bool is_expert_matrix(const ggml_tensor * tensor) {
     return std::strstr(tensor->name, "_exps.weight") && !std::strstr(tensor->name, "norm");

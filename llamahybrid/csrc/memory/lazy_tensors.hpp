@@ -8,9 +8,6 @@ struct llama_model_loader;
 
 namespace lh {
 
-// A budget travels as an override of the model's metadata, as llama_model_params may not change its layout.
-size_t budget_of(const llama_model_loader & loader, const char * key, size_t if_absent);
-
 bool is_expert_matrix(const ggml_tensor * tensor);
 
 // False where files cannot be mapped.

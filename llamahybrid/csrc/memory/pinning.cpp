@@ -1,12 +1,13 @@
-#include "pinning.hpp"
+#include "memory/pinning.hpp"
 
+#include "base/log.hpp"
 #include "ggml-alloc.h"
 #include "ggml-backend-impl.h"
 #include "ggml-cpp.h"
-#include "lazy_tensors.hpp"
 #include "llama-model-loader.h"
 #include "llama-model.h"
-#include "log.hpp"
+#include "memory/lazy_tensors.hpp"
+#include "options/options.hpp"
 
 #include <algorithm>
 #include <cstdint>
@@ -114,8 +115,10 @@ void page_in(const ggml_tensor * tensor, llama_mlocks * locks) {
 } // namespace
 
 bool leave_unpinned(llama_model_loader & loader, const ggml_tensor * tensor, ggml_backend_buffer_type_t buft) {
-    return pins(buft) && is_expert_matrix(tensor) &&
-           pinned_with_layer(loader, layer_of(tensor), buft) > budget_of(loader, PINNED_BYTES_KEY, SIZE_MAX) && make_lazy(loader, tensor);
+    const lh_options options = options_of(loader);
+    const bool limited = options.moe_pinned_mib >= 0 && options.moe_ram_mib == 0;
+    return limited && pins(buft) && is_expert_matrix(tensor) &&
+           pinned_with_layer(loader, layer_of(tensor), buft) > bytes_of_mib(options.moe_pinned_mib) && make_lazy(loader, tensor);
 }
 
 // A backend that is refused pinned memory gives ordinary memory without a word, in a buffer of another type.

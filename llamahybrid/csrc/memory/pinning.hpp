@@ -9,8 +9,6 @@ struct llama_model_loader;
 
 namespace lh {
 
-constexpr const char * PINNED_BYTES_KEY = "llamahybrid.moe_pinned_bytes"; // see budget_of
-
 // For a tensor that would go to `buft`. A layer beyond the budget stays mapped, which Windows does not count against its commit limit.
 bool leave_unpinned(llama_model_loader & loader, const ggml_tensor * tensor, ggml_backend_buffer_type_t buft);
 

@@ -1,9 +1,9 @@
 // Measures the CPU on experts of Qwen3.6-35B-A3B's shape, too many of them for any cache to hold.
-#include "cpu/miss_op.hpp"
+#include "base/failure.hpp"
+#include "base/host_model.hpp"
 #include "cpu/kernel_rates.hpp"
-#include "emulator/hooks.hpp"
-#include "failure.hpp"
-#include "workload.hpp"
+#include "cpu/miss_op.hpp"
+#include "probe/workload.hpp"
 
 #include <cstring>
 #include <numeric>
@@ -42,8 +42,8 @@ void read_every_line(ggml_tensor * out, int thread, int n_threads, void *) {
         }
         total += ggml_nbytes(out->src[part]);
     }
-    if (HostMeter * meter = thread == 0 ? host_meter() : nullptr) {
-        meter->read(total);
+    if (HostModel * host = thread == 0 ? host_model() : nullptr) {
+        host->read(total);
     }
 }
 
@@ -55,7 +55,7 @@ public:
         ggml_tensor * parts[] = { ggml_new_tensor_3d(ctx, up_type, WIDTH, EXPERT_WIDTH, N_EXPERTS),
                                   ggml_new_tensor_3d(ctx, up_type, WIDTH, EXPERT_WIDTH, N_EXPERTS),
                                   ggml_new_tensor_3d(ctx, down_type, EXPERT_WIDTH, WIDTH, N_EXPERTS) };
-        const auto matrix = [&](int part) { return ExpertMatrix{ parts[part], chosen_instruction_set().kernel(parts[part]->type) }; };
+        const auto matrix = [&](int part) { return ExpertMatrix{ parts[part], kernel_for(chosen_instruction_set(), parts[part]->type) }; };
         weights_ = { matrix(0), matrix(1), matrix(2), {} };
         ggml_tensor * input = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, WIDTH, n_tokens);
         ggml_tensor * router = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, 1, n_missed, n_tokens);

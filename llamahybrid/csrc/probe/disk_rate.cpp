@@ -1,6 +1,6 @@
 // Times the reads that a layer with two missing experts makes.
+#include "base/failure.hpp"
 #include "disk/disk_reader.hpp"
-#include "failure.hpp"
 #include "llamahybrid.h"
 
 #include <algorithm>

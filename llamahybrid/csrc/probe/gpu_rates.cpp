@@ -1,8 +1,8 @@
-// Measures a GPU and its link through ordinary ggml calls, so the emulated device gives its modelled rates.
+// Measures a GPU and its PCIe link through ordinary ggml calls, so the emulated device gives its modelled rates.
+#include "base/failure.hpp"
 #include "cache/uploader.hpp"
-#include "failure.hpp"
 #include "memory/free_vram.hpp"
-#include "workload.hpp"
+#include "probe/workload.hpp"
 
 namespace lh {
 
@@ -11,12 +11,12 @@ namespace {
 constexpr int64_t WIDTH = 4096, BATCH = 256, BATCH_ROWS = 2048;
 constexpr size_t MATRIX_BYTES = 256 << 20; // more than any card's L2 cache
 constexpr size_t COPY_BYTES = 8 << 20;
-constexpr int N_SMALL_KERNELS = 256, N_SMALL_COPIES = 32, N_HAND_OVERS = 16;
+constexpr int N_SMALL_KERNELS = 256, N_SMALL_COPIES = 32, N_SYNCS = 16;
 
 void do_nothing(ggml_tensor *, int, int, void *) {}
 
-// Layers whose experts take no time, so that only their hand-overs are left.
-double hand_over_seconds(ggml_backend_dev_t device, int n_threads) {
+// Layers whose experts take no time, so that only their CPU-GPU syncs are left.
+double sync_seconds(ggml_backend_dev_t device, int n_threads) {
     const Workload gpu(device), cpu = Workload::on_cpu(n_threads);
     ggml_backend_t backends[] = { gpu.backend(), cpu.backend() };
     ggml_backend_buffer_type_t pinned = ggml_backend_dev_host_buffer_type(device);
@@ -28,7 +28,7 @@ double hand_over_seconds(ggml_backend_dev_t device, int n_threads) {
         return node;
     };
     ggml_tensor * state = on_gpu(ggml_new_tensor_1d(ctx, GGML_TYPE_F32, WIDTH / 2));
-    for (int layer = 0; layer < N_HAND_OVERS; ++layer) {
+    for (int layer = 0; layer < N_SYNCS; ++layer) {
         ggml_tensor * inputs[] = { on_gpu(ggml_sqr(ctx, state)), on_gpu(ggml_neg(ctx, state)) }; // as the input and the ids
         state = ggml_custom_4d(ctx, GGML_TYPE_F32, WIDTH / 2, 1, 1, 1, inputs, 2, do_nothing, GGML_N_TASKS_MAX, nullptr);
         ggml_backend_sched_set_tensor_backend(sched.get(), state, cpu.backend()); // a remote device claims every op
@@ -37,7 +37,7 @@ double hand_over_seconds(ggml_backend_dev_t device, int n_threads) {
     if (!ggml_backend_sched_alloc_graph(sched.get(), graph)) {
         throw std::runtime_error("out of memory");
     }
-    return least_seconds(6, [&] { ggml_backend_sched_graph_compute(sched.get(), graph); }) / N_HAND_OVERS;
+    return least_seconds(6, [&] { ggml_backend_sched_graph_compute(sched.get(), graph); }) / N_SYNCS;
 }
 
 lh_gpu_rates measure(ggml_backend_dev_t device, int n_threads) {
@@ -66,7 +66,7 @@ lh_gpu_rates measure(ggml_backend_dev_t device, int n_threads) {
     };
 
     lh_gpu_rates rates;
-    rates.link_gbps = upload_gbps(pinned);
+    rates.pcie_gbps = upload_gbps(pinned);
     rates.pageable_gbps = upload_gbps(pageable.data());
     rates.vram_gbps = double(ggml_nbytes(one_token->src[0])) / 1e9 / work.seconds(work.graph_of(one_token), 4);
     rates.tflops = 2.0 * WIDTH * BATCH * BATCH_ROWS / 1e12 / work.seconds(work.graph_of(many_tokens), 3);
@@ -84,7 +84,7 @@ lh_gpu_rates measure(ggml_backend_dev_t device, int n_threads) {
     });
     rates.launch_us = 1e6 * least_seconds(20, [&] { ggml_backend_graph_compute_async(work.backend(), single); });
     ggml_backend_synchronize(work.backend());
-    rates.hand_over_us = 1e6 * hand_over_seconds(device, n_threads);
+    rates.sync_us = 1e6 * sync_seconds(device, n_threads);
     return rates;
 }
 

@@ -1,13 +1,13 @@
 // What a quant type must tell the loops, and the packed inputs that go with it.
 //
 // An unpacker is made from one block. Its weights are `scale * (code - OFFSET) + minimum`, and
-// `codes(v)` gives 32 codes of at most MOST. A *side* is the low or the high half of such a vector.
+// `codes(v)` gives 32 codes of at most MAX_QUANT. A *side* is the low or the high half of such a vector.
 #pragma once
 
 #ifdef LH_NEON
-#include "vectors_neon.hpp"
+#include "cpu/kernels/vectors_neon.hpp"
 #else
-#include "vectors_x86.hpp"
+#include "cpu/kernels/vectors_x86.hpp"
 #endif
 
 #include <cstring>
@@ -40,7 +40,7 @@ template <typename Position> INLINE Vec bit_fields(Vec twice, int n_bits, Positi
 }
 
 // Inputs are rounded as ggml rounds them for Q8_0, and for Q8_K below.
-struct SmallInput {
+struct Q8_0Activations {
     static constexpr int WIDTH = 32;
     int8_t q[WIDTH];
     int32_t negated_lane_totals[8];
@@ -50,14 +50,14 @@ struct SmallInput {
         const float most = largest_magnitude(x, WIDTH), factor = most > 0 ? 127 / most : 0;
         scale = rounded_to_half(most / 127);
         total = float(round_16(x, factor, q) + round_16(x + 16, factor, q + 16));
-        store(negated_lane_totals, lanes(0) - plus_dots<1, 1>(lanes(0), [](int) { return bytes(1); }, [&](int) { return load(q); }));
+        store(negated_lane_totals, lanes(0) - add_dots<1, 1>(lanes(0), [](int) { return bytes(1); }, [&](int) { return load(q); }));
     }
 };
 
 // The group of 32 weights whose half `v % 2` is on this side of vector v, in a PAIRED format.
 constexpr int paired_group(int v, int side) { return v / 4 * 4 + v / 2 % 2 + 2 * side; }
 
-struct alignas(32) WideInput {
+struct alignas(32) Q8_KActivations {
     static constexpr int WIDTH = QK_K;
     int8_t q[WIDTH];
     float side_totals[2][8], totals[8];
@@ -83,15 +83,15 @@ template <typename Input> void pack(const float * x, void * packed, int64_t widt
     }
 }
 
-template <typename BlockType, typename InputType, int MOST_CODE, int CODE_OFFSET> struct Format {
+template <typename BlockType, typename InputType, int LARGEST_QUANT, int CODE_OFFSET> struct Format {
     using Block = BlockType;
     using Input = InputType;
-    static constexpr int MOST = MOST_CODE, OFFSET = CODE_OFFSET, WIDTH = Input::WIDTH;
-    static constexpr bool WIDE = Input::WIDTH > 32;
+    static constexpr int MAX_QUANT = LARGEST_QUANT, OFFSET = CODE_OFFSET, WIDTH = Input::WIDTH;
+    static constexpr bool SUPER_BLOCK = Input::WIDTH > 32;
     static constexpr bool HAS_MINIMUM = false; // if so, it has minimums(side) and no OFFSET
     static constexpr int N_SIDES = 1;          // 2 where the sides have scales of their own
     static constexpr bool PAIRED = false;      // two vectors share their scales, which saves a multiplication
-    static constexpr int LEAST_FOR_TILES = 5;  // inputs
+    static constexpr int MIN_INPUTS_FOR_TILES = 5;
 
     const Block & block;
 
@@ -100,15 +100,15 @@ template <typename BlockType, typename InputType, int MOST_CODE, int CODE_OFFSET
 };
 
 // One scale() for the block. An OFFSET is a power of two.
-template <typename Block, int MOST, int OFFSET = 0> using SmallFormat = Format<Block, SmallInput, MOST, OFFSET>;
+template <typename Block, int MAX_QUANT, int OFFSET = 0> using BlockFormat = Format<Block, Q8_0Activations, MAX_QUANT, OFFSET>;
 // 256 weights. Vector v's scale is scale() times lane v of scales(side).
-template <typename Block, int MOST, int OFFSET = 0> using WideFormat = Format<Block, WideInput, MOST, OFFSET>;
+template <typename Block, int MAX_QUANT, int OFFSET = 0> using SuperBlockFormat = Format<Block, Q8_KActivations, MAX_QUANT, OFFSET>;
 
-// What is added to `scale * code`: for a small format in every lane, for a wide one by vector.
+// What is added to `scale * code`: for a block in every lane, for a super-block by vector.
 template <typename F> constexpr bool HAS_BIAS = F::HAS_MINIMUM || F::OFFSET != 0;
 
 template <typename F> INLINE Floats scale_of(const F & format, int side) {
-    if constexpr (F::WIDE) {
+    if constexpr (F::SUPER_BLOCK) {
         return to_floats(format.scales(side)) * format.scale();
     } else {
         return format.scale();

@@ -1,4 +1,4 @@
-#include "instruction_sets.hpp"
+#include "cpu/kernels/instruction_sets.hpp"
 
 #if defined(LH_AVX2) && defined(_MSC_VER)
 #include <intrin.h>

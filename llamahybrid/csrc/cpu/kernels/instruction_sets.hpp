@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/row_kernel.hpp"
+#include "cpu/kernels/row_kernel.hpp"
 
 #include <vector>
 

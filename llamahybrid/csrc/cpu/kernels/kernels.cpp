@@ -1,7 +1,7 @@
 // Compiled once for each instruction set, so it must not instantiate anything that other files could link to.
-#include "row_loop.hpp"
-#include "tile_loop.hpp"
-#include "unpackers.hpp"
+#include "cpu/kernels/row_loop.hpp"
+#include "cpu/kernels/tile_loop.hpp"
+#include "cpu/kernels/unpackers.hpp"
 
 namespace lh {
 
@@ -10,7 +10,7 @@ namespace {
 constexpr int ROW_INPUTS = 4;
 
 template <typename F> void dot(const Rows & rows, const void * const * packed, int n_inputs, float * out) {
-    if (n_inputs >= F::LEAST_FOR_TILES) {
+    if (n_inputs >= F::MIN_INPUTS_FOR_TILES) {
         return dot_tiles<F>(rows, packed, n_inputs, out);
     }
     for (; n_inputs > 0; n_inputs -= ROW_INPUTS, packed += ROW_INPUTS, out += ROW_INPUTS * rows.count) {

@@ -1,8 +1,8 @@
 // For a few inputs: each block is unpacked into registers and multiplied with all of them, at the pace of the RAM.
 #pragma once
 
-#include "cpu/row_kernel.hpp"
-#include "format.hpp"
+#include "cpu/kernels/row_kernel.hpp"
+#include "cpu/kernels/format.hpp"
 
 namespace lh {
 namespace {
@@ -14,22 +14,22 @@ constexpr int log_2(int n) { return n > 1 ? 1 + log_2(n / 2) : 0; }
 // These are not local, as MSVC may take a local constant for a variable inside a lambda.
 template <typename F> constexpr int OFFSET_SHIFT = log_2(F::OFFSET);
 template <typename F> constexpr int AT_ONCE = F::PAIRED ? 2 : 1;
-template <typename F> constexpr int N_SUMS = F::WIDE ? 1 : 2; // a small block is done sooner than an addition
+template <typename F> constexpr int N_SUMS = F::SUPER_BLOCK ? 1 : 2; // a block of 32 is done sooner than an addition
 
-template <typename F, int N> INLINE void add_block(const F & format, const SmallInput * const * inputs, int64_t at, Floats * sums) {
+template <typename F, int N> INLINE void add_block(const F & format, const Q8_0Activations * const * inputs, int64_t at, Floats * sums) {
     const Floats scale = format.scale(), minimum = bias_of(format, 0) * floats(0.125f); // all eight lanes add it
     unrolled<F::WIDTH / 32>([&](const int v) INLINED {
         const Vec codes = format.codes(v);
         unrolled<N>([&](const int i) INLINED {
-            const SmallInput & input = inputs[i][at * (F::WIDTH / 32) + v];
+            const Q8_0Activations & input = inputs[i][at * (F::WIDTH / 32) + v];
             const Vec offsets = F::OFFSET ? load(input.negated_lane_totals) << OFFSET_SHIFT<F> : lanes(0);
-            const Floats dots = to_floats(plus_dots<F::MOST, 1>(offsets, [&](int) { return codes; }, [&](int) { return load(input.q); })) * scale;
-            sums[i] = plus_product(sums[i], F::HAS_MINIMUM ? plus_product(dots, minimum, floats(input.total)) : dots, floats(input.scale));
+            const Floats dots = to_floats(add_dots<F::MAX_QUANT, 1>(offsets, [&](int) { return codes; }, [&](int) { return load(input.q); })) * scale;
+            sums[i] = fmadd(sums[i], F::HAS_MINIMUM ? fmadd(dots, minimum, floats(input.total)) : dots, floats(input.scale));
         });
     });
 }
 
-template <typename F, int N> INLINE void add_block(const F & format, const WideInput * const * inputs, int64_t at, Floats * sums) {
+template <typename F, int N> INLINE void add_block(const F & format, const Q8_KActivations * const * inputs, int64_t at, Floats * sums) {
     const Scales scales(format.scales(0), format.scales(F::N_SIDES - 1));
     Vec dots[N] = {};
     unrolled<8 / AT_ONCE<F>>([&](const int step) INLINED {
@@ -37,20 +37,20 @@ template <typename F, int N> INLINE void add_block(const F & format, const WideI
         Vec codes[AT_ONCE<F>];
         unrolled<AT_ONCE<F>>([&](const int k) INLINED { codes[k] = format.codes(v + k); });
         unrolled<N>([&](const int i) INLINED {
-            const WideInput & input = inputs[i][at];
-            dots[i] = scales.plus_dots<F::MOST, AT_ONCE<F>>(dots[i], F::PAIRED ? paired_group(v, 0) : v, F::PAIRED ? paired_group(v, 1) : v,
+            const Q8_KActivations & input = inputs[i][at];
+            dots[i] = scales.add_dots<F::MAX_QUANT, AT_ONCE<F>>(dots[i], F::PAIRED ? paired_group(v, 0) : v, F::PAIRED ? paired_group(v, 1) : v,
                 [&](int k) { return codes[k]; }, [&](int k) { return F::PAIRED ? load(input.paired[v + k]) : load(input.q + 32 * v); });
             in_order(dots[i]);
         });
     });
     const Floats scale = format.scale(), biases[2] = { bias_of(format, 0), bias_of(format, F::N_SIDES - 1) };
     unrolled<N>([&](const int i) INLINED {
-        const WideInput & input = inputs[i][at];
+        const Q8_KActivations & input = inputs[i][at];
         Floats value = to_floats(dots[i]) * scale;
         unrolled<HAS_BIAS<F> * F::N_SIDES>([&](const int side) INLINED {
-            value = plus_product(value, biases[side], as_floats(load(F::N_SIDES == 2 ? input.side_totals[side] : input.totals)));
+            value = fmadd(value, biases[side], as_floats(load(F::N_SIDES == 2 ? input.side_totals[side] : input.totals)));
         });
-        sums[i] = plus_product(sums[i], value, floats(input.scale));
+        sums[i] = fmadd(sums[i], value, floats(input.scale));
     });
 }
 
@@ -76,7 +76,7 @@ template <typename F, int N> void dot_rows(const Rows & rows, const void * const
         if (N_SUMS<F> > 1 && at < n_blocks) {
             add_block<F, N>(F{ blocks[at] }, inputs, at, sums[0]);
         }
-        unrolled<N>([&](const int i) INLINED { out[i * rows.count + row] = sum(N_SUMS<F> > 1 ? plus_product(sums[0][i], sums[N_SUMS<F> - 1][i], floats(1)) : sums[0][i]); });
+        unrolled<N>([&](const int i) INLINED { out[i * rows.count + row] = sum(N_SUMS<F> > 1 ? fmadd(sums[0][i], sums[N_SUMS<F> - 1][i], floats(1)) : sums[0][i]); });
     }
 }
 

@@ -1,8 +1,8 @@
 // For many inputs: a tile of rows is unpacked once, with a row in each lane, and stays in the L1 cache for all of them.
 #pragma once
 
-#include "cpu/row_kernel.hpp"
-#include "format.hpp"
+#include "cpu/kernels/row_kernel.hpp"
+#include "cpu/kernels/format.hpp"
 
 namespace lh {
 namespace {
@@ -16,7 +16,7 @@ struct Tile {
 };
 
 // Shifting signed codes up is cheaper than handing their signs to every input.
-template <typename F> constexpr bool SHIFTED = F::MOST == SIGNED && TAKES_FULL_UNSIGNED_BYTES;
+template <typename F> constexpr bool SHIFTED = F::MAX_QUANT == SIGNED && TAKES_FULL_UNSIGNED_BYTES;
 
 template <typename F> constexpr int PER_BLOCK = F::WIDTH / 32; // vectors of codes
 
@@ -27,7 +27,7 @@ template <typename F> void unpack(const char * const * rows, int64_t first_block
             const F format{ reinterpret_cast<const typename F::Block *>(rows[row])[first_block + at] };
             unrolled<F::N_SIDES>([&](const int side) INLINED {
                 const Floats scale = scale_of(format, side), bias = bias_of<F, SHIFTED<F> ? 128 : F::OFFSET>(format, side);
-                if constexpr (F::WIDE) {
+                if constexpr (F::SUPER_BLOCK) {
                     scales[side][row] = as_bits(scale);
                     biases[side][row] = as_bits(bias);
                 } else {
@@ -46,7 +46,7 @@ template <typename F> void unpack(const char * const * rows, int64_t first_block
         transpose(columns);
         unrolled<8>([&](const int i) INLINED { tile.codes[F::PAIRED ? 8 * paired_group(v, i / 4) + v % 2 * 4 + i % 4 : 8 * v + i][part] = columns[i]; });
     }
-    for (int side = 0; F::WIDE && side < F::N_SIDES; ++side) {
+    for (int side = 0; F::SUPER_BLOCK && side < F::N_SIDES; ++side) {
         transpose(scales[side]);
         transpose(biases[side]);
         unrolled<8>([&](const int v) INLINED {
@@ -61,19 +61,19 @@ template <typename Body> INLINE void each(const Body & body) {
     unrolled<TILE_INPUTS * TILE_VECTORS>([&](const int k) INLINED { body(k / TILE_VECTORS, k % TILE_VECTORS); });
 }
 
-template <int N_SIDES, bool BIASED> INLINE Floats plus_group(Floats value, const Tile & tile, int group, int part, const WideInput * input, Vec dots) {
+template <int N_SIDES, bool BIASED> INLINE Floats add_group(Floats value, const Tile & tile, int group, int part, const Q8_KActivations * input, Vec dots) {
     const float total = N_SIDES == 2 ? input->side_totals[group % 2][group / 2] : input->totals[group];
-    return plus_product(BIASED ? plus_product(value, tile.biases[group][part], floats(total)) : value, tile.scales[group][part], to_floats(dots));
+    return fmadd(BIASED ? fmadd(value, tile.biases[group][part], floats(total)) : value, tile.scales[group][part], to_floats(dots));
 }
 
-template <int N_SIDES, bool BIASED> INLINE Floats plus_group(Floats value, const Tile & tile, int group, int part, const SmallInput * input, Vec dots) {
+template <int N_SIDES, bool BIASED> INLINE Floats add_group(Floats value, const Tile & tile, int group, int part, const Q8_0Activations * input, Vec dots) {
     const Floats scaled = tile.scales[group][part] * to_floats(dots);
-    return plus_product(value, BIASED ? plus_product(scaled, tile.biases[group][part], floats(input[group].total)) : scaled, floats(input[group].scale));
+    return fmadd(value, BIASED ? fmadd(scaled, tile.biases[group][part], floats(input[group].total)) : scaled, floats(input[group].scale));
 }
 
 // Formats that agree in the first four share the code. The others are not local constants, which MSVC may
 // take for variables inside a lambda.
-template <typename Input, int MOST, int N_SIDES, bool BIASED, bool WIDE = Input::WIDTH == TILE_WIDTH, int STEPS = 8 / N_SIDES, int N_DOTS = BEST_N_DOTS<MOST>>
+template <typename Input, int MAX_QUANT, int N_SIDES, bool BIASED, bool SUPER_BLOCK = Input::WIDTH == TILE_WIDTH, int STEPS = 8 / N_SIDES, int N_DOTS = BEST_N_DOTS<MAX_QUANT>>
 void multiply(const Tile & tile, int n_groups, const void * const * packed, int64_t first_input, Floats (*sums)[TILE_VECTORS]) {
     const Input * inputs[TILE_INPUTS];
     unrolled<TILE_INPUTS>([&](const int i) INLINED { inputs[i] = static_cast<const Input *>(packed[i]) + first_input; });
@@ -82,19 +82,19 @@ void multiply(const Tile & tile, int n_groups, const void * const * packed, int6
         Vec dots[TILE_INPUTS][TILE_VECTORS] = {};
         unrolled<STEPS / N_DOTS>([&](const int round) INLINED {
             each([&](const int i, const int part) INLINED {
-                const int8_t * q = (WIDE ? inputs[i]->q + 4 * STEPS * group : inputs[i][group].q) + 4 * N_DOTS * round;
-                dots[i][part] = plus_dots<MOST, N_DOTS>(dots[i][part], [&](int k) { return tile.codes[STEPS * group + N_DOTS * round + k][part]; },
+                const int8_t * q = (SUPER_BLOCK ? inputs[i]->q + 4 * STEPS * group : inputs[i][group].q) + 4 * N_DOTS * round;
+                dots[i][part] = add_dots<MAX_QUANT, N_DOTS>(dots[i][part], [&](int k) { return tile.codes[STEPS * group + N_DOTS * round + k][part]; },
                                                         [&](int k) { return lanes(read<uint32_t>(q + 4 * k)); });
                 in_order(dots[i][part]);
             });
         });
-        each([&](const int i, const int part) INLINED { values[i][part] = plus_group<N_SIDES, BIASED>(values[i][part], tile, group, part, inputs[i], dots[i][part]); });
+        each([&](const int i, const int part) INLINED { values[i][part] = add_group<N_SIDES, BIASED>(values[i][part], tile, group, part, inputs[i], dots[i][part]); });
     }
-    each([&](const int i, const int part) INLINED { sums[i][part] = plus_product(sums[i][part], values[i][part], floats(WIDE ? inputs[i]->scale : 1)); });
+    each([&](const int i, const int part) INLINED { sums[i][part] = fmadd(sums[i][part], values[i][part], floats(SUPER_BLOCK ? inputs[i]->scale : 1)); });
 }
 
 template <typename F> void dot_tiles(const Rows & rows, const void * const * packed, int n_inputs, float * out) {
-    constexpr int MOST = TAKES_FULL_UNSIGNED_BYTES ? 255 : F::MOST < 32 ? 31 : F::MOST < 64 ? 63 : F::MOST < SIGNED ? 127 : SIGNED;
+    constexpr int MAX_QUANT = TAKES_FULL_UNSIGNED_BYTES ? 255 : F::MAX_QUANT < 32 ? 31 : F::MAX_QUANT < 64 ? 63 : F::MAX_QUANT < SIGNED ? 127 : SIGNED;
     const int n_padded = GGML_PAD(n_inputs, TILE_INPUTS);
     const void * inputs[MAX_KERNEL_INPUTS];
     for (int i = 0; i < n_padded; ++i) {
@@ -120,13 +120,13 @@ template <typename F> void dot_tiles(const Rows & rows, const void * const * pac
         }
         std::memset(sums, 0, n_padded * sizeof(sums[0]));
         for (int64_t column = 0; column < rows.width; column += TILE_WIDTH) {
-            const int width = int(F::WIDE || rows.width - column > TILE_WIDTH ? TILE_WIDTH : rows.width - column);
+            const int width = int(F::SUPER_BLOCK || rows.width - column > TILE_WIDTH ? TILE_WIDTH : rows.width - column);
             for (int part = 0; part < TILE_VECTORS; ++part) {
                 unpack<F>(starts + 8 * part, column / F::WIDTH, width / F::WIDTH, part, tile);
             }
             for (int i = 0; i < n_padded; i += TILE_INPUTS) {
                 prefetch_more(prefetch_share);
-                multiply<typename F::Input, MOST, F::N_SIDES, HAS_BIAS<F> || SHIFTED<F>>(tile, width / 32 * F::N_SIDES, inputs + i, column / F::Input::WIDTH, sums + i);
+                multiply<typename F::Input, MAX_QUANT, F::N_SIDES, HAS_BIAS<F> || SHIFTED<F>>(tile, width / 32 * F::N_SIDES, inputs + i, column / F::Input::WIDTH, sums + i);
             }
         }
         for (int i = 0; i < n_inputs; ++i) {

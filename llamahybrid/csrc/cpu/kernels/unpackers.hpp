@@ -1,13 +1,13 @@
 // An unpacker for each quant type; format.hpp has the terms.
 #pragma once
 
-#include "format.hpp"
+#include "cpu/kernels/format.hpp"
 
 namespace lh {
 namespace {
 
 // Q4_0, Q4_1, Q5_0 and Q5_1.
-template <typename Block, int BITS, bool MINIMUM> struct Nibbles : SmallFormat<Block, (1 << BITS) - 1, MINIMUM ? 0 : 1 << (BITS - 1)> {
+template <typename Block, int BITS, bool MINIMUM> struct Nibbles : BlockFormat<Block, (1 << BITS) - 1, MINIMUM ? 0 : 1 << (BITS - 1)> {
     static constexpr bool HAS_MINIMUM = MINIMUM;
 
     INLINE Floats minimums(int) const { return half_at(&this->block, 1); }
@@ -21,11 +21,11 @@ template <typename Block, int BITS, bool MINIMUM> struct Nibbles : SmallFormat<B
     }
 };
 
-struct Q8_0 : SmallFormat<block_q8_0, SIGNED> {
+struct Q8_0 : BlockFormat<block_q8_0, SIGNED> {
     INLINE Vec codes(int) const { return load(block.qs); }
 };
 
-struct Q2_0 : SmallFormat<block_q2_0, 3, 1> {
+struct Q2_0 : BlockFormat<block_q2_0, 3, 1> {
     static constexpr int WIDTH = QK2_0;
 
     INLINE Vec codes(int v) const {
@@ -34,7 +34,7 @@ struct Q2_0 : SmallFormat<block_q2_0, 3, 1> {
     }
 };
 
-struct IQ4_NL : SmallFormat<block_iq4_nl, SIGNED> {
+struct IQ4_NL : BlockFormat<block_iq4_nl, SIGNED> {
     INLINE Vec codes(int) const { return look_up(load_twice(kvalues_iq4nl), nibbles(block.qs)); }
 };
 
@@ -49,7 +49,7 @@ struct HalvedPowers {
 };
 constexpr HalvedPowers HALVED_POWERS;
 
-struct MXFP4 : SmallFormat<block_mxfp4, 28, 16> {
+struct MXFP4 : BlockFormat<block_mxfp4, 28, 16> {
     static constexpr uint8_t CODES[16] = { 16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4 };
 
     INLINE Floats scale() const { return as_floats(lanes(HALVED_POWERS.bits[block.e])); }
@@ -57,8 +57,8 @@ struct MXFP4 : SmallFormat<block_mxfp4, 28, 16> {
 };
 
 // These unpack so cheaply that doing it twice costs less than a tile.
-template <typename Block, int MOST, int OFFSET = 0> struct KFormat : WideFormat<Block, MOST, OFFSET> {
-    static constexpr int LEAST_FOR_TILES = 9;
+template <typename Block, int MAX_QUANT, int OFFSET = 0> struct KFormat : SuperBlockFormat<Block, MAX_QUANT, OFFSET> {
+    static constexpr int MIN_INPUTS_FOR_TILES = 9;
 };
 
 INLINE Vec two_bits(const uint8_t * at, int v) { return load(at + v / 4 * 32) >> v % 4 * 2 & bytes(3); }
@@ -122,7 +122,7 @@ struct Q6_K : KFormat<block_q6_K, 63, 32> {
     }
 };
 
-struct IQ4_XS : WideFormat<block_iq4_xs, SIGNED> {
+struct IQ4_XS : SuperBlockFormat<block_iq4_xs, SIGNED> {
     INLINE Vec scales(int) const {
         const Vec low = lanes(read<uint32_t>(block.scales_l)) >> by_lane([](int v) { return 4 * v; }) & lanes(0x0f);
         const Vec high = lanes(uint32_t(block.scales_h) << 4) >> by_lane([](int v) { return 2 * v; }) & lanes(0x30);
@@ -132,7 +132,7 @@ struct IQ4_XS : WideFormat<block_iq4_xs, SIGNED> {
 };
 
 // The IQ2 and IQ3 types take magnitudes from a grid, and have a sign bit for each weight and odd scales.
-template <typename Block, int LARGEST> struct Grid : WideFormat<Block, 2 * LARGEST, LARGEST> {
+template <typename Block, int LARGEST> struct Grid : SuperBlockFormat<Block, 2 * LARGEST, LARGEST> {
     static INLINE Vec odd(Vec nibble) { return (nibble << 1) + lanes(1); }
     static INLINE Vec with_signs(Vec magnitudes, uint32_t signs) { return select(signs, bytes(LARGEST) - magnitudes, bytes(LARGEST) + magnitudes); }
 };

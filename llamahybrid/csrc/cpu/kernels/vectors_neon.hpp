@@ -1,7 +1,7 @@
-// The kernels' vocabulary on NEON with dot products. vectors_x86.hpp says what each word means.
+// SIMD wrappers for NEON with dot products. vectors_x86.hpp says what each does.
 #pragma once
 
-#include "unrolled.hpp"
+#include "cpu/kernels/unrolled.hpp"
 
 #include <arm_neon.h>
 #include <cstdint>
@@ -88,7 +88,7 @@ INLINE Floats to_floats(Vec a) { return { vcvtq_f32_s32(s32(a.low)), vcvtq_f32_s
 INLINE Floats as_floats(Vec a) { return { vreinterpretq_f32_u32(a.low), vreinterpretq_f32_u32(a.high) }; }
 INLINE Vec as_bits(Floats a) { return { vreinterpretq_u32_f32(a.low), vreinterpretq_u32_f32(a.high) }; }
 INLINE Floats operator*(Floats a, Floats b) { return BY_HALF(BINARY, vmulq_f32); }
-INLINE Floats plus_product(Floats sum, Floats a, Floats b) { return { vfmaq_f32(sum.low, a.low, b.low), vfmaq_f32(sum.high, a.high, b.high) }; }
+INLINE Floats fmadd(Floats sum, Floats a, Floats b) { return { vfmaq_f32(sum.low, a.low, b.low), vfmaq_f32(sum.high, a.high, b.high) }; }
 INLINE float first(Floats a) { return vgetq_lane_f32(a.low, 0); }
 INLINE float rounded_to_half(float value) { return vgetq_lane_f32(vcvt_f32_f16(vcvt_f16_f32(vdupq_n_f32(value))), 0); }
 INLINE float sum(Floats a) { return vaddvq_f32(vaddq_f32(a.low, a.high)); }
@@ -109,20 +109,20 @@ INLINE int round_16(const float * x, float factor, int8_t * out) {
     return vaddlvq_s8(all);
 }
 
-INLINE uint32x4_t plus_dot(uint32x4_t sums, uint32x4_t a, uint32x4_t b) {
+INLINE uint32x4_t add_dot(uint32x4_t sums, uint32x4_t a, uint32x4_t b) {
     return vreinterpretq_u32_s32(vdotq_s32(s32(sums), vreinterpretq_s8_u32(a), vreinterpretq_s8_u32(b)));
 }
 
-template <int MOST, int N, typename Codes, typename Inputs> INLINE Vec plus_dots(Vec sums, Codes codes, Inputs inputs) {
-    static_assert(MOST <= SIGNED);
+template <int MAX_QUANT, int N, typename Codes, typename Inputs> INLINE Vec add_dots(Vec sums, Codes codes, Inputs inputs) {
+    static_assert(MAX_QUANT <= SIGNED);
     unrolled<N>([&](const int i) INLINED {
-        sums = { plus_dot(sums.low, codes(i).low, inputs(i).low), plus_dot(sums.high, codes(i).high, inputs(i).high) };
+        sums = { add_dot(sums.low, codes(i).low, inputs(i).low), add_dot(sums.high, codes(i).high, inputs(i).high) };
     });
     return sums;
 }
 
 constexpr bool TAKES_FULL_UNSIGNED_BYTES = false;
-template <int MOST> constexpr int BEST_N_DOTS = 1;
+template <int MAX_QUANT> constexpr int BEST_N_DOTS = 1;
 
 class Scales {
 public:
@@ -131,8 +131,8 @@ public:
         store(high_, high);
     }
 
-    template <int MOST, int N, typename Codes, typename Inputs> INLINE Vec plus_dots(Vec sums, int low, int high, Codes codes, Inputs inputs) const {
-        const Vec dots = lh::plus_dots<MOST, N>(lanes(0), codes, inputs);
+    template <int MAX_QUANT, int N, typename Codes, typename Inputs> INLINE Vec add_dots(Vec sums, int low, int high, Codes codes, Inputs inputs) const {
+        const Vec dots = lh::add_dots<MAX_QUANT, N>(lanes(0), codes, inputs);
         return { vmlaq_n_u32(sums.low, dots.low, low_[low]), vmlaq_n_u32(sums.high, dots.high, high_[high]) };
     }
 

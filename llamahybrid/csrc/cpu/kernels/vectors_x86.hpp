@@ -1,7 +1,7 @@
-// The kernels' vocabulary on AVX2, with VNNI and AVX-512's masks where the build of this file has them.
+// SIMD wrappers for AVX2, with VNNI and AVX-512's masks where the build of this file has them.
 #pragma once
 
-#include "unrolled.hpp"
+#include "cpu/kernels/unrolled.hpp"
 
 #include <cstdint>
 #include <immintrin.h>
@@ -94,7 +94,7 @@ INLINE Floats to_floats(Vec a) { return { _mm256_cvtepi32_ps(a.v) }; }
 INLINE Floats as_floats(Vec a) { return { _mm256_castsi256_ps(a.v) }; }
 INLINE Vec as_bits(Floats a) { return { _mm256_castps_si256(a.v) }; }
 INLINE Floats operator*(Floats a, Floats b) { return { _mm256_mul_ps(a.v, b.v) }; }
-INLINE Floats plus_product(Floats sum, Floats a, Floats b) { return { _mm256_fmadd_ps(a.v, b.v, sum.v) }; }
+INLINE Floats fmadd(Floats sum, Floats a, Floats b) { return { _mm256_fmadd_ps(a.v, b.v, sum.v) }; }
 INLINE float first(Floats a) { return _mm256_cvtss_f32(a.v); }
 INLINE float rounded_to_half(float value) { return _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtps_ph(_mm_set_ss(value), _MM_FROUND_TO_NEAREST_INT))); }
 
@@ -138,32 +138,32 @@ INLINE Vec plus_word_products(Vec sums, __m256i a, __m256i b) {
 }
 
 // x86 multiplies unsigned bytes by signed ones, so signed codes hand their signs to the inputs.
-template <int MOST> INLINE __m256i pair_products(Vec codes, Vec inputs) {
-    return MOST == SIGNED ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes.v), _mm256_sign_epi8(inputs.v, codes.v)) : _mm256_maddubs_epi16(codes.v, inputs.v);
+template <int MAX_QUANT> INLINE __m256i pair_products(Vec codes, Vec inputs) {
+    return MAX_QUANT == SIGNED ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes.v), _mm256_sign_epi8(inputs.v, codes.v)) : _mm256_maddubs_epi16(codes.v, inputs.v);
 }
 
-// Adds to each lane the products of its four bytes, over N vectors. No code exceeds MOST.
-template <int MOST, int N, typename Codes, typename Inputs> INLINE Vec plus_dots(Vec sums, Codes codes, Inputs inputs) {
+// Adds to each lane the products of its four bytes, over N vectors. No code exceeds MAX_QUANT.
+template <int MAX_QUANT, int N, typename Codes, typename Inputs> INLINE Vec add_dots(Vec sums, Codes codes, Inputs inputs) {
 #ifdef VNNI
     unrolled<N>([&](const int i) INLINED {
-        sums.v = MOST == SIGNED ? VNNI(dpbusd)(sums.v, _mm256_abs_epi8(codes(i).v), _mm256_sign_epi8(inputs(i).v, codes(i).v))
+        sums.v = MAX_QUANT == SIGNED ? VNNI(dpbusd)(sums.v, _mm256_abs_epi8(codes(i).v), _mm256_sign_epi8(inputs(i).v, codes(i).v))
                                 : VNNI(dpbusd)(sums.v, codes(i).v, inputs(i).v);
     });
     return sums;
 #else
-    static_assert(2 * N * MOST * 127 <= INT16_MAX);
+    static_assert(2 * N * MAX_QUANT * 127 <= INT16_MAX);
     __m256i pairs = _mm256_setzero_si256();
-    unrolled<N>([&](const int i) INLINED { pairs = _mm256_add_epi16(pairs, pair_products<MOST>(codes(i), inputs(i))); });
+    unrolled<N>([&](const int i) INLINED { pairs = _mm256_add_epi16(pairs, pair_products<MAX_QUANT>(codes(i), inputs(i))); });
     return plus_word_products(sums, pairs, _mm256_set1_epi16(1));
 #endif
 }
 
 #ifdef VNNI
 constexpr bool TAKES_FULL_UNSIGNED_BYTES = true;
-template <int MOST> constexpr int BEST_N_DOTS = 1;
+template <int MAX_QUANT> constexpr int BEST_N_DOTS = 1;
 #else
 constexpr bool TAKES_FULL_UNSIGNED_BYTES = false;
-template <int MOST> constexpr int BEST_N_DOTS = MOST < 32 ? 4 : MOST < 64 ? 2 : 1; // as many as 16 bits can sum
+template <int MAX_QUANT> constexpr int BEST_N_DOTS = MAX_QUANT < 32 ? 4 : MAX_QUANT < 64 ? 2 : 1; // as many as 16 bits can sum
 #endif
 
 // Eight whole-number scales for the low halves of vectors, and eight for the high halves.
@@ -171,11 +171,11 @@ class Scales {
 public:
     INLINE Scales(Vec low, Vec high) : words_{ _mm256_permute4x64_epi64(_mm256_packs_epi32(low.v, high.v), _MM_SHUFFLE(3, 1, 2, 0)) } {}
 
-    // As plus_dots, with each half's products times its scale.
-    template <int MOST, int N, typename Codes, typename Inputs> INLINE Vec plus_dots(Vec sums, int low, int high, Codes codes, Inputs inputs) const {
-        static_assert(2 * N * MOST * 127 <= INT16_MAX);
+    // As add_dots, with each half's products times its scale.
+    template <int MAX_QUANT, int N, typename Codes, typename Inputs> INLINE Vec add_dots(Vec sums, int low, int high, Codes codes, Inputs inputs) const {
+        static_assert(2 * N * MAX_QUANT * 127 <= INT16_MAX);
         __m256i pairs = _mm256_setzero_si256();
-        unrolled<N>([&](const int i) INLINED { pairs = _mm256_add_epi16(pairs, pair_products<MOST>(codes(i), inputs(i))); });
+        unrolled<N>([&](const int i) INLINED { pairs = _mm256_add_epi16(pairs, pair_products<MAX_QUANT>(codes(i), inputs(i))); });
         return plus_word_products(sums, pairs, look_up(words_, by_lane([&](int i) { return 0x01000100 + 0x02020202 * (i < 4 ? low : high); })).v);
     }
 

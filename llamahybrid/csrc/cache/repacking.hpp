@@ -1,0 +1,12 @@
+#pragma once
+
+#include "ggml-backend.h"
+
+struct llama_hparams;
+
+namespace lh {
+
+// Whether these are experts that our op reads in place, and `buft` would repack.
+bool spares_repacking(const llama_hparams & hparams, const ggml_tensor * weights, ggml_op op, ggml_backend_dev_t device, ggml_backend_buffer_type_t buft);
+
+} // namespace lh

@@ -1,0 +1,40 @@
+// Dot products of a run of weight rows with some input vectors, each row being read once.
+#pragma once
+
+#include "ggml.h"
+
+namespace lh {
+
+constexpr int MAX_KERNEL_INPUTS = 64;
+
+struct Rows {
+    ggml_type type;
+    const char * data;
+    size_t stride;
+    int64_t count;
+    int64_t width;
+};
+
+// Inputs are packed (quantised, for quantised weights) once, and used for many rows.
+// Kernels with the same `pack` can share packed inputs.
+struct RowKernel {
+    void (*pack)(const float * input, void * packed, int64_t width);
+    // out[i * rows.count + row] for each of up to MAX_KERNEL_INPUTS inputs i
+    void (*dot)(const Rows & rows, const void * const * packed, int n_inputs, float * out);
+};
+
+struct alignas(64) CacheLine {
+    char bytes[64];
+};
+
+// Enough for any packing, and an odd number of cache lines, so that inputs fall in different sets of the cache.
+constexpr size_t packed_size(int64_t width) {
+    return GGML_PAD(size_t(width) * sizeof(float), sizeof(CacheLine)) | sizeof(CacheLine);
+}
+
+struct InstructionSet {
+    const char * name;
+    RowKernel (*own)(ggml_type type); // null members for a type that we have no kernel for
+};
+
+} // namespace lh

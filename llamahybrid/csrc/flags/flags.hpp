@@ -1,0 +1,37 @@
+// llamahybrid's flags for llama.cpp's programs. common_params holds their values behind a pointer, so that
+// llama.cpp needs no rebuild when one is added.
+#pragma once
+
+#include "arg.h"
+#include "llamahybrid.h"
+
+namespace lh {
+
+// How the server drafts: see speculative/server_drafting.hpp. Python passes the same values to the same functions itself.
+struct DraftFlags {
+    bool enabled = false;
+    int first_length = -1; // negative: always the longest
+    int min_output = 0;
+    std::string clusters;
+    int n_searched = 0;
+    std::string lora;
+};
+
+struct Flags {
+    lh_options options = lh_default_options(); // but for its texts, which are below
+    std::string profile;
+    DraftFlags draft;
+};
+
+std::vector<common_arg> flag_definitions();
+
+// Throws std::invalid_argument for flags that do not go together.
+void check_flags(const common_params & params);
+
+const Flags & flags_of(const common_params & params);
+// Its texts live as long as the flags of `params`.
+lh_options options_of(const common_params & params);
+
+llama_model * load_model(const std::vector<std::string> & paths, const llama_model_params & params, const lh_options * options);
+
+} // namespace lh
