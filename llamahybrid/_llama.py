@@ -22,13 +22,13 @@ from llamahybrid._concurrent import Concurrent
 from llamahybrid._drafting import drafters
 from llamahybrid._drafting.network import Target
 from llamahybrid._drafting.speculation import DraftStats
-from llamahybrid._engine import expert_cache, parallel
+from llamahybrid._engine import expert_cache, loading, parallel
 from llamahybrid._engine.expert_cache import CacheStats
 from llamahybrid._engine.model_lock import ModelLock
 from llamahybrid._engine.sequence import TokenSequence
 from llamahybrid._formats.escaping import printable
 from llamahybrid._formats.files import StrPath
-from llamahybrid._llama_cpp import _internals, llama_cache
+from llamahybrid._llama_cpp import llama_cache
 from llamahybrid._llama_cpp.llama import Llama as Stock
 from llamahybrid._llama_cpp.llama import LlamaState
 from llamahybrid._llama_cpp.llama_chat_format import LlamaChatCompletionHandler
@@ -156,7 +156,7 @@ class Llama(Concurrent):
         planned = None if vocab_only else make_plan(request)
         plan = planned.plan if planned else Plan("none", "only the vocabulary is loaded")
         self._settings = planned.settings if planned else asked
-        self._prompt_rates = planned.prompt_rates if planned else ""
+        self._prefill_rates = planned.prefill_rates if planned else None
         self._draft_source = planned.drafter if planned else None
         if request.drafter and not self._draft_source:  # there is no room for it
             self._draft_config = dataclasses.replace(self._draft_config, source=None)
@@ -167,7 +167,7 @@ class Llama(Concurrent):
                 others = {name: given[name] for name in LEFT_TO_STOCK.split()}
                 super().__init__(
                     request.path,
-                    **self._settings.stock_arguments(),
+                    **self._settings.arguments(),
                     **others,
                     verbose=bool(verbose),
                 )
@@ -195,16 +195,14 @@ class Llama(Concurrent):
         issue_warnings()
 
     def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:
-        self._model_params_memory = expert_cache.place_weights(self._settings, params)
         drafters.prepare_model(params, self._draft_source)
-        return Model(path_model, params)
+        return loading.load_model(path_model, params, self._settings, self._prefill_rates)
 
     def _new_context(self, *, model: Model, params: Any, verbose: bool) -> Any:
         drafters.prepare_context(params, self._draft_source, self._draft_config)
         parallel.prepare_context(params, self._settings, model.model)
         self._prepare_context(params)
-        with expert_cache.cache_for_new_context(self._settings, params, self._prompt_rates):
-            context = _internals.LlamaContext(model=model, params=params, verbose=verbose)
+        context = loading.new_context(model, params, self._settings, verbose=verbose)
         self._thread_pools = lib.lh_attach_thread_pools(
             as_pointer("struct llama_context", context.ctx)
         )

@@ -38,25 +38,27 @@ FIXED_LENGTH = "--no-adaptive-draft"
 FIELDS = (*FLAGS, "adaptive")
 
 
-def add(parser: argparse.ArgumentParser) -> None:
+def add(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     add = parser.add_argument_group("drafting", "See docs/drafting.md.").add_argument
-    add(
+    drafter = add(
         *("-md", "--drafter", "--spec-draft-model", "--model-draft"),
         dest="drafter",
         metavar="GGUF",
         help="or auto (default), none, mtp, ngram",
     )
     unless_given: dict[str, Any] = {"default": argparse.SUPPRESS}
-    add(
+    fixed_length = add(
         FIXED_LENGTH,
         dest="adaptive",
         action="store_false",
         help="always the longest",
         **unless_given,
     )
+    actions = [drafter, fixed_length]
     for name, (flag, kind, about) in FLAGS.items():
         metavar = "FILE" if kind is str else "N"
-        add(flag, dest=name, type=kind, metavar=metavar, help=about, **unless_given)
+        actions.append(add(flag, dest=name, type=kind, metavar=metavar, help=about, **unless_given))
+    return actions
 
 
 def given(args: argparse.Namespace) -> dict[str, Any]:

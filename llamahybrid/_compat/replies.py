@@ -242,8 +242,8 @@ class Replies(LowLevel):
         return Chat(model, self._request(options, logprobs), conversation)
 
     def _own_template(self) -> Template | None:
-        if not self._template and (source := self.metadata.get("tokenizer.chat_template")):
-            self._template = Template(self._model, source)
+        if not self._template and self.metadata.get("tokenizer.chat_template"):
+            self._template = Template(self._model)
         return self._template
 
     def _uses_own_template(self, needed: object) -> bool:
