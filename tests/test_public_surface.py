@@ -1,4 +1,4 @@
-"""Whatever a release has offered is still there. tests/samples has each release's record."""
+"""The manual's names and llama-cpp-python's are still there, and released states still load."""
 
 import contextlib
 import gzip
@@ -138,16 +138,6 @@ def test_nothing_that_was_released_is_gone(part, load, emulate, tmp_path, monkey
 
 def unpickled(name):
     return pickle.loads(gzip.decompress((SAMPLES / name).read_bytes()))
-
-
-def test_released_pickles_open(load):
-    config, profile, cache, drafts, plan = unpickled("v1.objects.pickle.gz")
-    assert config == DraftConfig("ngram", n_max=2) and vars(config)["_named"] == {"source", "n_max"}
-    assert isinstance(profile, Profile) and profile.scores.tolist() == [[1, 2], [3, 4]]
-    llm = load("mtp")
-    assert isinstance(cache, type(llm.cache_stats())) and 0 < cache.layers[0].hit_rate < 1
-    assert isinstance(drafts, type(llm.draft_stats())) and drafts.drafted > 0
-    assert isinstance(plan, type(llm.plan)) and "shared KV" in repr(plan)
 
 
 @pytest.mark.parametrize(

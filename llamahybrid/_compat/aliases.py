@@ -1,4 +1,4 @@
-"""Other names for modules: llama-cpp-python's, and those that released pickles hold."""
+"""Gives llama-cpp-python's modules under our package's name and, after `install()`, under its own."""
 
 from __future__ import annotations
 
@@ -14,11 +14,6 @@ from types import ModuleType
 LAYER = "llamahybrid._llama_cpp"
 OWN_NAMES = re.compile(r"llamahybrid(\.(llama|llama_\w+|mtmd_cpp|llava_cpp|server(\.\w+)?))")
 STOCK_NAMES = re.compile(r"llama_cpp((\.\w+)*)")
-MOVED = {
-    "llamahybrid._draft_config": "llamahybrid._settings.draft_config",
-    "llamahybrid._experts": "llamahybrid._engine.expert_cache",
-    "llamahybrid._profile": "llamahybrid._formats.profile",
-}
 
 
 class Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -26,8 +21,6 @@ class Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self._names, self._load_layer = names, load_layer
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if name in MOVED:
-            return ModuleSpec(name, self, loader_state=MOVED[name])
         match = self._names.fullmatch(name)
         if match and (not match[1] or importlib.util.find_spec(LAYER + match[1])):
             return ModuleSpec(name, self, loader_state=LAYER + match[1], is_package=not match[1])
@@ -35,6 +28,5 @@ class Aliases(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
-        if module.__name__ not in MOVED:
-            self._load_layer()
+        self._load_layer()
         sys.modules[module.__name__] = importlib.import_module(module.__spec__.loader_state)

@@ -51,9 +51,6 @@ class Profile:
         return "<Profile of {} layers of {} experts>".format(*self.scores.shape)
 
 
-Profile.__module__ = "llamahybrid"  # for pickles
-
-
 def _read_shape(header: bytes, file_size: int) -> tuple[int, int]:
     if len(header) < HEADER.size:
         raise ValueError("it is shorter than a profile's 16-byte header")

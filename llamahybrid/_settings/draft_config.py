@@ -58,9 +58,6 @@ class DraftConfig:
                 raise TypeError(f"{name} must be a path, not {getattr(self, name)!r}")
 
 
-DraftConfig.__module__ = "llamahybrid"  # for pickles
-
-
 def as_config(draft: Any) -> DraftConfig:
     return draft if isinstance(draft, DraftConfig) else DraftConfig(draft)
 
