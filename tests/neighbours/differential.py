@@ -3,6 +3,7 @@
 Arguments: FIRST_IMPORT QUANTISED_MOE MODEL...
 """
 
+import contextlib
 import importlib
 import itertools
 import sys
@@ -15,7 +16,7 @@ stock, ours = map(importlib.import_module, ("llama_cpp", "llamahybrid"))
 assert stock.__version__ == "0.3.38" and "llamahybrid" not in stock.Llama.__module__
 assert not {name for name in dir(stock) if not name.startswith("_")} - {*ours.__all__}
 
-from support.probe import mean_kl  # noqa: E402  (it imports llamahybrid, which may not come first)
+from support.probe import EXACT, mean_kl  # noqa: E402  (llamahybrid may not come first)
 
 PROMPT = "The three primary colours are"
 MESSAGES = [
@@ -24,6 +25,8 @@ MESSAGES = [
 ]
 GREEDY = {"temperature": 0, "max_tokens": 12}
 LETTERS = "root ::= [a-z ]+"  # random models would otherwise stop within a character
+TEXTS = ["one", "two words", PROMPT]
+ROUNDING = 1e-5  # of a row's length: sums of floats in another order differ by about 1e-7
 
 
 def shape(value):
@@ -70,10 +73,28 @@ def results(package, path):
     yield shape(list(llm.create_chat_completion(MESSAGES, stream=True, **options)))
     llm.close()
     llm = package.Llama(path, n_ctx=256, embedding=True, pooling_type=1, verbose=False)
-    reply = llm.create_embedding(["one", "two words"])
+    reply = llm.create_embedding(TEXTS)
     yield shape(reply), reply["usage"]
-    yield np.array([each["embedding"] for each in reply["data"]])
     llm.close()
+
+
+def rows_of_numbers(package, path):
+    """What must be equal but for rounding, by name."""
+    settings = {"n_ctx": 256, "n_threads": 2, "n_threads_batch": 2, "verbose": False, **EXACT}
+    with contextlib.closing(package.Llama(path, logits_all=True, **settings)) as llm:
+        llm.eval(tokens := llm.tokenize(PROMPT.encode()))
+        yield "logits", np.array(llm.scores[: len(tokens)])
+    for pooling in ("none", "mean", "cls", "last"):
+        kind = getattr(package, f"LLAMA_POOLING_TYPE_{pooling.upper()}")
+        llm = package.Llama(path, embedding=True, pooling_type=kind, **settings)
+        # Without pooling, the stock package gives wrong rows after the first text.
+        texts = [PROMPT] if pooling == "none" else TEXTS
+        with contextlib.closing(llm):
+            yield (
+                pooling,
+                np.array([row["embedding"] for row in llm.create_embedding(texts)["data"]]),
+            )
+            yield f"{pooling}, normalised", np.array(llm.embed(texts, normalize=True))
 
 
 def logits(package, tokens, batch):
@@ -97,7 +118,10 @@ assert distance < 2 * own_spread, (distance, own_spread)
 
 for path in models:
     for expected, found in zip(results(stock, path), results(ours, path), strict=True):
-        if isinstance(found, np.ndarray):
-            assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
-        else:
-            assert found == expected, f"{path}\nstock: {expected}\nours:  {found}"
+        assert found == expected, f"{path}\nstock: {expected}\nours:  {found}"
+    found_rows = dict(rows_of_numbers(ours, path))
+    for name, expected in rows_of_numbers(stock, path):
+        found = found_rows[name]
+        assert found.shape == expected.shape, (path, name)
+        errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+        assert errors.max() < ROUNDING, (path, name, errors)
