@@ -25,11 +25,17 @@ COMMANDS = {
     "rm": "remove a model that has been downloaded",
     "bench": "measure whether the plan is faster here than llama.cpp",
     "profile": "record, show, merge, compare, convert and plot expert profiles",
-    "draft": "train, tune and evaluate drafters",
-    "doctor": "print the build, the devices and their bandwidths",
+    "draft": "train, tune and evaluate drafters for speculative decoding",
+    "doctor": "show the build, the GPUs and their bandwidths, and why a GPU is not used",
     "run": "run a Python program, with `import llama_cpp` giving this package",
 }
 USER_ERRORS = (ValueError, RuntimeError, OSError, ImportError)
+WORD_FLAG = re.compile(r"-[a-z]{2,6}")
+
+
+class _UnknownFlag(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        parser.error(f"unrecognized arguments: {self.option_strings[0]}")
 
 
 class Parser(argparse.ArgumentParser):
@@ -38,10 +44,13 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **texts
         )
 
-    def _get_option_tuples(self, option_string: str) -> Any:
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """argparse would read an unknown flag of llama.cpp's, such as -ctx, as -c with a value."""
-        is_a_word = re.fullmatch(r"-[a-z]{2,6}", option_string)
-        return [] if is_a_word else super()._get_option_tuples(option_string)
+        for word in filter(WORD_FLAG.fullmatch, sys.argv[1:] if args is None else args):
+            with contextlib.suppress(argparse.ArgumentError):  # the parser has this flag
+                hidden: dict[str, Any] = dict.fromkeys(["default", "help"], argparse.SUPPRESS)
+                self.add_argument(word, action=_UnknownFlag, nargs=0, **hidden)
+        return super().parse_known_args(args, namespace)
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {printable(message)} (see --help)\n")

@@ -95,6 +95,7 @@ class HubClient:
         return Path(self._download(file, revision, force_download=again))
 
     def read(self, file: str, commit: str, start: int, end: int) -> bytes:
+        """`HfFileSystem` would read a whole model into RAM from a mirror that ignores the range."""
         from huggingface_hub import hf_hub_url, hf_raise_for_status, utils
 
         helpers: Any = utils  # which does not declare its exports
@@ -105,7 +106,6 @@ class HubClient:
             helpers.http_stream_backoff("GET", url, headers=headers, timeout=READ_SECONDS) as reply,
         ):
             hf_raise_for_status(reply)
-            # A mirror that ignores the range would send the whole model.
             is_part = reply.status_code == 206 or reply.headers.get("Content-Length") == str(end)
             if not is_part or len(part := reply.read()) != end - start:
                 raise OSError("the hub does not send the part that was asked for")
