@@ -27,12 +27,32 @@ def main(arguments: Sequence[str]) -> None:
         type=flags.positive,
         default=0,
         metavar="N",
-        help="compare the placements in this much VRAM for experts, and not the plan",
+        help="compare the placements with this much VRAM for experts, instead of the plan",
     )
-    add("-p", "--n-prompt", type=flags.positive, default=512, metavar="N", help="default: 512")
-    add("-n", "--n-gen", type=flags.positive, default=128, metavar="N", help="default: 128")
+    add(
+        "-p",
+        "--n-prompt",
+        type=flags.positive,
+        default=512,
+        metavar="N",
+        help="tokens to prefill; default: 512",
+    )
+    add(
+        "-n",
+        "--n-gen",
+        type=flags.positive,
+        default=128,
+        metavar="N",
+        help="tokens to decode; default: 128",
+    )
     add("-r", "--repetitions", type=flags.positive, default=3, metavar="N", help="default: 3")
-    add("-ub", "--ubatch-size", type=flags.positive, metavar="N", help="default: the best for each")
+    add(
+        "-ub",
+        "--ubatch-size",
+        type=flags.positive,
+        metavar="N",
+        help="default: the best for each placement",
+    )
     add(
         "--placements",
         nargs="+",
@@ -51,12 +71,14 @@ def main(arguments: Sequence[str]) -> None:
     if args.ubatch_size:
         model |= dict.fromkeys(["n_batch", "n_ubatch"], args.ubatch_size)
     text = read_text(args.text) if args.text else None
-    duel = (
-        None if args.expert_mib or args.placements else verdict.Duel(model, args.mtp_file or AUTO)
+    comparison = (
+        None
+        if args.expert_mib or args.placements
+        else verdict.PlanComparison(model, args.mtp_file or AUTO)
     )
     gpus = devices.gpus(model.get("rpc_servers"))
-    placements = duel.placements if duel else args.placements or runs.PLACEMENTS
-    args.expert_mib = duel.expert_mib if duel else args.expert_mib
+    placements = comparison.placements if comparison else args.placements or runs.PLACEMENTS
+    args.expert_mib = comparison.expert_mib if comparison else args.expert_mib
     bench = runs.Bench(model, args.expert_mib, text)
     if args.chart and not placements:
         raise ValueError(
@@ -76,11 +98,11 @@ def main(arguments: Sequence[str]) -> None:
         ram_gbps = max(cpu.read_gbps for cpu in rates.measure_cpu(n_threads))
         sizes = {"n_prompt": args.n_prompt, "n_reply": args.n_gen, "n_rounds": args.repetitions}
         rows = bench.compare(placements, **sizes, announce=status.update)
-        outcome = duel.run(bench, rows, **sizes, announce=status.update) if duel else {}
+        outcome = comparison.run(bench, rows, **sizes, announce=status.update) if comparison else {}
     result = {
         "kind": devices.kind_of_figures(),
         "model": Path(args.model).name,
-        "device": gpus[0].description if needs_gpu or (duel and gpus) else cpu_name(),
+        "device": gpus[0].description if needs_gpu or (comparison and gpus) else cpu_name(),
         "expert_kernels": kernels.in_use(),
         "expert_mib": args.expert_mib,
         **sizes,
@@ -89,7 +111,7 @@ def main(arguments: Sequence[str]) -> None:
             report.describe(
                 row,
                 report.limit_tps(row, bench.facts, gpu, ram_gbps),
-                report.link_tps(row, bench.facts, gpu, args.n_prompt),
+                report.pcie_limit_tps(row, bench.facts, gpu, args.n_prompt),
             )
             for row in rows
         ],

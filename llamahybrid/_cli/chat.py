@@ -26,11 +26,25 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("conversation").add_argument
     add("-sys", "--system-prompt", metavar="TEXT")
     repeatable: dict[str, Any] = {"action": "append", "default": []}
-    add("-p", "--prompt", **repeatable, metavar="TEXT", help="answer this and any piped text")
-    add("-f", "--file", **repeatable, metavar="FILE", help="the same; - is the standard input")
+    add(
+        "-p",
+        "--prompt",
+        **repeatable,
+        metavar="TEXT",
+        help="answer this, with any piped text, and exit",
+    )
+    add(
+        "-f",
+        "--file",
+        **repeatable,
+        metavar="FILE",
+        help="like -p, from a file; - is the standard input",
+    )
     add("-n", "--n-predict", type=int, metavar="N", help="the most tokens in a reply")
     add("--reasoning", choices=["on", "off"], help="default: as the model's template has it")
-    add("--reasoning-budget", type=int, default=-1, metavar="N", help="the most tokens to think")
+    add(
+        "--reasoning-budget", type=int, default=-1, metavar="N", help="the most tokens of reasoning"
+    )
     sampling_flags.add(parser)
     return parser
 

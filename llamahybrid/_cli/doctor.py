@@ -18,19 +18,19 @@ from llamahybrid._store.folders import cache_folder
 
 # What each rate means to someone who wants a faster model.
 MEANINGS = {
-    "ram_gbps": "GB/s from RAM: the limit for experts that the GPU lacks",
-    "fused_gbps": "GB/s of experts that our kernels compute",
-    "stock_gbps": "GB/s of them that llama.cpp's compute",
-    "batch_gbps": "GB/s of them for each further token of a prompt",
-    "link_gbps": "GB/s to the GPU, which sets a prompt's speed",
-    "pageable_gbps": "GB/s to it from memory that is not pinned",
-    "vram_gbps": "GB/s from VRAM: the limit for all else",
-    "tflops": "TFLOPS of the GPU, for long prompts",
-    "kernel_us": "microseconds for its smallest piece of work",
-    "round_trip_us": "microseconds to ask it and have an answer",
-    "copy_us": "microseconds to fetch a layer's input from it",
-    "launch_us": "microseconds to give it a layer's work",
-    "hand_over_us": "microseconds from GPU to CPU and back, each layer",
+    "ram_gbps": "GB/s of RAM bandwidth, which limits cache misses",
+    "fused_gbps": "GB/s of experts through our CPU kernels",
+    "stock_gbps": "GB/s of experts through llama.cpp's CPU kernels",
+    "batch_gbps": "GB/s of experts for each further token in prefill",
+    "link_gbps": "GB/s over PCIe, which sets the speed of prefill",
+    "pageable_gbps": "GB/s over PCIe from memory that is not pinned",
+    "vram_gbps": "GB/s of VRAM bandwidth, which limits the GPU",
+    "tflops": "TFLOPS of the GPU, which limit a long prefill",
+    "kernel_us": "microseconds for the smallest GPU kernel",
+    "round_trip_us": "microseconds to run a kernel and wait for it",
+    "copy_us": "microseconds to copy a layer's input to the CPU",
+    "launch_us": "microseconds to launch a layer's kernels",
+    "hand_over_us": "microseconds for each layer's CPU-GPU sync",
 }
 
 

@@ -24,7 +24,10 @@ ACTIONS = {
         "-m model.gguf --drafter drafter.gguf --text notes.md -o mine.dlra",
     ),
     "eval": ("report a drafter's acceptance and speed", "-m model.gguf --drafter drafter.gguf"),
-    "cluster": ("make the clusters that let a drafter read little of the head", "-m model.gguf"),
+    "cluster": (
+        "cluster the output head, so that a drafter reads only a part of it",
+        "-m model.gguf",
+    ),
 }
 MINUTES = {"train": 110, "tune": 14, "cluster": 5}
 
@@ -62,7 +65,13 @@ def _parser() -> argparse.ArgumentParser:
     draft_flags.add(actions["eval"])
     add = actions["eval"].add_argument
     add("-n", "--n-predict", type=flags.positive, default=128, metavar="N", help="default: 128")
-    add("--prompts", type=flags.positive, default=16, metavar="N", help="at most; default: 16")
+    add(
+        "--prompts",
+        type=flags.positive,
+        default=16,
+        metavar="N",
+        help="the most prompts to run; default: 16",
+    )
     add("--no-activations", action="store_true", help="withhold the model's hidden states")
     add("--no-speed", action="store_true", help="report only the acceptance")
     add = actions["cluster"].add_argument

@@ -20,18 +20,30 @@ def count(text: str) -> int | None:
 
 # By field: the spellings, what the value is, and the help. `adaptive` and `source` are apart.
 FLAGS: dict[str, tuple[str, Callable[[str], Any], str]] = {
-    "n_max": ("--spec-draft-n-max", int, "the longest draft"),
-    "drafter_lora_path": ("--drafter-lora", str, "a .dlra file"),
-    "cluster_path": ("--drafter-clusters", str, "from `draft cluster -o`"),
+    "n_max": ("--spec-draft-n-max", int, "the most tokens in a draft"),
+    "drafter_lora_path": ("--drafter-lora", str, "a .dlra file from `draft tune`"),
+    "cluster_path": ("--drafter-clusters", str, "a file from `draft cluster -o`"),
     "mtp_cluster_size": ("--mtp-cluster-size", int, "tokens in a cluster"),
-    "mtp_cluster_topk": ("--mtp-cluster-topk", int, "clusters to search"),
-    "mtp_cluster_vocab_threshold": ("--mtp-cluster-vocab-threshold", count, "or none"),
-    "mtp_min_output_tokens": ("--mtp-min-output-tokens", count, "or none"),
-    "mtp_activation_threshold": ("--mtp-activation-threshold", threshold, "or auto, none"),
+    "mtp_cluster_topk": ("--mtp-cluster-topk", int, "how many clusters to search"),
+    "mtp_cluster_vocab_threshold": (
+        "--mtp-cluster-vocab-threshold",
+        count,
+        "the smallest vocabulary that gets a clustered head, or none",
+    ),
+    "mtp_min_output_tokens": (
+        "--mtp-min-output-tokens",
+        count,
+        "stop drafting when fewer tokens than this remain, or none",
+    ),
+    "mtp_activation_threshold": (
+        "--mtp-activation-threshold",
+        threshold,
+        "the least model width at which the drafter gets hidden states, auto or none",
+    ),
     "mtp_shared_kv_prompt_threshold": (
         "--mtp-shared-kv-prompt-threshold",
         threshold,
-        "or auto, none",
+        "the position after which the drafter shares the KV cache, auto or none",
     ),
 }
 FIXED_LENGTH = "--no-adaptive-draft"
@@ -39,19 +51,19 @@ FIELDS = (*FLAGS, "adaptive")
 
 
 def add(parser: argparse.ArgumentParser) -> list[argparse.Action]:
-    add = parser.add_argument_group("drafting", "See docs/drafting.md.").add_argument
+    add = parser.add_argument_group("speculative decoding", "See docs/drafting.md.").add_argument
     drafter = add(
         *("-md", "--drafter", "--spec-draft-model", "--model-draft"),
         dest="drafter",
         metavar="GGUF",
-        help="or auto (default), none, mtp, ngram",
+        help="the drafter's file, or one of auto (the default), none, mtp and ngram",
     )
     unless_given: dict[str, Any] = {"default": argparse.SUPPRESS}
     fixed_length = add(
         FIXED_LENGTH,
         dest="adaptive",
         action="store_false",
-        help="always the longest",
+        help="always draft the most tokens that are allowed",
         **unless_given,
     )
     actions = [drafter, fixed_length]

@@ -53,7 +53,7 @@ def parser_with_actions(
 
 
 def add_hub_flags(add: Callable[..., object]) -> None:
-    add("-hff", "--hf-file", metavar="FILE", help="of that repository, in place of a quant")
+    add("-hff", "--hf-file", metavar="FILE", help="a file of the repository, instead of a quant")
     add("-hft", "--hf-token", metavar="TOKEN", help="default: HF_TOKEN, or the hub's login")
 
 
@@ -67,7 +67,7 @@ def add_model_flags(parser: argparse.ArgumentParser, settings: Iterable[str] = S
         "-hf",
         "--hf-repo",
         metavar="REPO[:QUANT]",
-        help="from the Hugging Face hub; default: Q4_K_M, but a terminal is asked",
+        help="a model on the Hugging Face hub; without a quant, a terminal asks which to download",
     )
     add_hub_flags(add)
     parser.set_defaults(refuse=parser.error)

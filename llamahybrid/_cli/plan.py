@@ -38,10 +38,10 @@ from llamahybrid._tools.terminal import printable
 DESCRIBED_FROM = "rtx5060ti-pcie3"
 QUANTISED_KV = {"type_k": "q8_0", "type_v": "q8_0"}
 KEYS = {
-    "vram_mib": "free GPU memory",
-    "link_gbps": "PCIe bandwidth: about 7 for 3.0 x8, 25 for 4.0 x16",
-    "vram_gbps": "the GPU's memory bandwidth",
-    "ram_gbps": "RAM bandwidth",
+    "vram_mib": "free VRAM",
+    "link_gbps": "PCIe bandwidth in GB/s: about 7 for 3.0 x8, 25 for 4.0 x16",
+    "vram_gbps": "VRAM bandwidth in GB/s",
+    "ram_gbps": "RAM bandwidth in GB/s",
     "cpu_threads": "physical cores",
 }
 
@@ -53,13 +53,15 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--tune",
         action="store_true",
-        help="measure the nearest candidates, and remember the winner",
+        help="time the plan and its closest alternatives, and remember the fastest",
     )
     parser.add_argument("--json", action="store_true")
     add = parser.add_argument_group(
-        "another machine", f"What is left out is as on the emulated {DESCRIBED_FROM}."
+        "another machine", f"Values that you leave out are those of the emulated {DESCRIBED_FROM}."
     ).add_argument
-    for key, means in (KEYS | {"ram_mib": "free RAM", "disk_gbps": "the disk's rate"}).items():
+    for key, means in (
+        KEYS | {"ram_mib": "free RAM", "disk_gbps": "disk read speed in GB/s"}
+    ).items():
         add(
             f"--{key.replace('_', '-')}",
             type=flags.positive_real if "gbps" in key else flags.positive,
@@ -126,10 +128,10 @@ def _report(
         plan.settings.update(n_threads=args.cpu_threads, n_threads_batch=args.cpu_threads)
     if args.tune and not tuned:
         plan = dataclasses.replace(
-            plan, notes=(*plan.notes, "this placement has no rivals to tune against")
+            plan, notes=(*plan.notes, "this placement has no alternatives to tune against")
         )
 
-    rivals = [
+    alternatives = [
         option
         for option in planner.options()
         if option.kind != choice.layout.kind and choice.layout.kind != costs.ALL_GPU
@@ -149,7 +151,7 @@ def _report(
     model = ["-hf", on_hub[0], "-hff", on_hub[1]] if on_hub else ["-m", path]
     report = dataclasses.asdict(plan) | {
         "kind": devices.kind_of_figures(),
-        "predicted": [_prediction(planner, layout) for layout in (choice.layout, *rivals)],
+        "predicted": [_prediction(planner, layout) for layout in (choice.layout, *alternatives)],
         "longer_contexts": _longer_contexts(planned),
         "quantised_kv": _with_other_settings(planned, [QUANTISED_KV] * (not given.type_k)),
         "served_n_ctx": plan_for_agents(request, machine).settings.n_ctx,

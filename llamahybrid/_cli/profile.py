@@ -24,7 +24,7 @@ ACTIONS = {
     "show": ("describe profiles; by default, all of a model's", "-m model.gguf"),
     "merge": ("average profiles", "code.moeprof prose.moeprof -o mixed.moeprof"),
     "compare": (
-        "give the hits of a cache filled from one profile and used as another",
+        "estimate the hit rate of a cache filled from one profile on another's text",
         "code.moeprof prose.moeprof",
     ),
     "convert": (
@@ -51,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
         type=flags.positive,
         default=4096,
         metavar="N",
-        help="at most; default: 4096",
+        help="the most tokens to read; default: 4096",
     )
     for name, action in actions.items():
         add = action.add_argument
@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
                 "profiles",
                 nargs=1 if name == "convert" else "*" if name == "show" else "+",
                 metavar="PROFILE",
-                help="a file or, with -m, a name",
+                help="a profile's file or, with -m, its name",
             )
             add("-m", "--model", metavar="GGUF")
         if name in ("record", "merge", "convert", "plot"):
@@ -69,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
                 "--output",
                 required=True,
                 metavar="FILE",
-                help="PNG, SVG or PDF" if name == "plot" else "or, with -m, a name",
+                help="PNG, SVG or PDF"
+                if name == "plot"
+                else "a file or, with -m, a profile's name",
             )
         if name in ("compare", "plot"):
             add(
@@ -77,20 +79,20 @@ def _parser() -> argparse.ArgumentParser:
                 action="extend",
                 nargs="+",
                 metavar="PROFILE",
-                help="the matrix's columns, if they are other profiles",
+                help="the profiles to test on; default: the same ones",
             )
             add(
                 "--share",
                 type=flags.positive_real,
                 default=USUAL_SHARE,
                 metavar="F",
-                help="of the experts, in the cache; default: 0.17",
+                help="the share of the experts that the cache holds; default: 0.17",
             )
             add(
                 "--moe-cache-mib",
                 type=flags.positive_real,
                 metavar="N",
-                help="the same as a size, with -m",
+                help="the cache's size, instead of --share; it needs -m",
             )
         if name in ("record", "show", "compare"):
             add("--json", action="store_true")

@@ -18,11 +18,11 @@ from llamahybrid._tools.terminal import TextConsole
 
 Report = dict[str, Any]
 WIDTH = 80
-PHASES = "decode", "prompt"
+PHASES = {"decode": "decode", "prompt": "prefill"}  # the key in the report, and the label
 
 
 def limit_tps(row: Row, facts: ModelFacts, gpu: GpuRates | None, ram_gbps: float) -> float:
-    """If a token cost nothing but reading its weights, with GPU, CPU and link working at once."""
+    """If a token cost nothing but reading its weights, with GPU, CPU and PCIe working at once."""
     experts = sum(facts.expert_bytes) * facts.used_share
     if not gpu or row.placement in WITHOUT_GPU:
         return 1e9 * ram_gbps / (facts.dense_bytes + experts)
@@ -32,8 +32,8 @@ def limit_tps(row: Row, facts: ModelFacts, gpu: GpuRates | None, ram_gbps: float
     return 1e9 / (facts.dense_bytes / gpu.vram_gbps + slowest)
 
 
-def link_tps(row: Row, facts: ModelFacts, gpu: GpuRates | None, n_prompt: int) -> float:
-    """If a prompt cost nothing but sending every expert in RAM across the link, once for each batch."""
+def pcie_limit_tps(row: Row, facts: ModelFacts, gpu: GpuRates | None, n_prompt: int) -> float:
+    """If prefill cost nothing but sending every expert in RAM over PCIe, once for each batch."""
     n_batches = math.ceil(n_prompt / row.prompt_settings.get("n_ubatch", USUAL_BATCH))
     in_ram = sum(facts.expert_bytes[: row.prompt_settings.get("n_cpu_moe", 0)])
     return n_prompt * gpu.link_gbps * 1e9 / (n_batches * in_ram) if gpu and in_ram else 0
@@ -44,7 +44,7 @@ def _spread(speeds: list[float]) -> float:
     return (max(speeds) - min(speeds)) / 2 / statistics.median(speeds)
 
 
-def describe(row: Row, limit: float, prompt_link_tps: float) -> Report:
+def describe(row: Row, limit: float, pcie_limit: float) -> Report:
     decode_tps, cpu_ms = row.decode_tps, 1000 * row.per_token("cpu_seconds")
     return {
         "placement": row.placement,
@@ -55,7 +55,7 @@ def describe(row: Row, limit: float, prompt_link_tps: float) -> Report:
         "decode_spread": _spread([run.decode_tps for run in row.runs]),
         "prompt_tps": statistics.median(row.prompt_speeds),
         "prompt_spread": _spread(row.prompt_speeds),
-        "prompt_link_tps": prompt_link_tps,
+        "prompt_link_tps": pcie_limit,
         "vram_mib": row.median("vram_mib"),
         "hit_rate": row.median("hit_rate"),
         "uploaded_mib_per_token": row.median("uploaded_mib"),
@@ -82,17 +82,17 @@ def _budget(report: Report) -> str:
 
 def _table(report: Report) -> Table:
     best = [
-        f"{row['placement']}: {_flags(row['settings'])}; prompts {_prompt_flags(row['prompt_settings'])}, "
-        f"the link's limit {row['prompt_link_tps']:.0f} t/s"
+        f"{row['placement']}: {_flags(row['settings'])}; prefill {_prompt_flags(row['prompt_settings'])}, "
+        f"PCIe limit {row['prompt_link_tps']:.0f} t/s"
         for row in report["rows"]
         if row["placement"] not in WITHOUT_GPU
     ]
     headings = (
         "decode t/s",
-        "prompt t/s",
+        "prefill t/s",
         "hits",
         "CPU\nms",
-        "GPU and\nlink ms",
+        "GPU and\nPCIe ms",
         "MiB\nup",
         "of\nlimit",
     )
@@ -144,4 +144,4 @@ def save_chart(report: Report, path: StrPath) -> None:
             bars = axes.barh([row["placement"] for row in rows], speeds, xerr=spread, color=colours)
             axes.bar_label(bars, fmt="%.0f", padding=4)
             axes.margins(x=0.15)
-            axes.set_xlabel(f"{phase}, tokens/s")
+            axes.set_xlabel(f"{PHASES[phase]}, tokens/s")

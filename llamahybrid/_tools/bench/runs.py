@@ -30,7 +30,7 @@ CPU_SHARES = (0.25, 0.5, 0.75, 0.9, 1.0)
 UPLOAD_MIBS = (1, 4, 16, 64)
 BATCHES, USUAL_BATCH = (8192, 4096, 2048, 1024, 512), 512
 USUAL = {"n_gpu_layers": -1, "n_batch": USUAL_BATCH, "n_ubatch": USUAL_BATCH, "use_mmap": True}
-SETTLING_TOKENS = 32  # untimed, after the prompt: llama.cpp's own cache starts to fill only then
+WARM_UP_TOKENS = 32  # untimed, after the prompt: llama.cpp's own cache starts to fill only then
 TUNING_PROMPT, TUNING_REPLY = 64, 64
 # A generated model with this key reads no language: its text is its tokens in order, after the bytes.
 ASCENDING_TEXT, FIRST_WORD = "llamahybrid.ascending_text", 300
@@ -148,8 +148,8 @@ class Bench:
         with self.load(settings, n_before + n_prompt + 1) as llm:
             tokens = sample_tokens(llm, n_before + n_prompt, self.text)
             before = tokens[:n_before]
-            reply = [[token] for token in before[-SETTLING_TOKENS:]]
-            for batch in filter(None, [before[:-SETTLING_TOKENS], *reply]):
+            reply = [[token] for token in before[-WARM_UP_TOKENS:]]
+            for batch in filter(None, [before[:-WARM_UP_TOKENS], *reply]):
                 llm.eval(batch)
             llama.llama_synchronize(llm.ctx)
             start = devices.now()
@@ -159,7 +159,7 @@ class Bench:
 
     def run(self, settings: Settings, n_prompt: int, n_reply: int) -> Run:
         """Decoding, from a cold cache."""
-        n_tokens = n_prompt + SETTLING_TOKENS + n_reply
+        n_tokens = n_prompt + WARM_UP_TOKENS + n_reply
         free_before = self._free_bytes()
         with self.load(settings, n_tokens) as llm:
             tokens = sample_tokens(llm, n_tokens, self.text)

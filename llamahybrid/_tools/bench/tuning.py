@@ -1,4 +1,4 @@
-"""Measures the plan and its nearest rivals, and has the planner remember the winner."""
+"""Measures the plan and its closest alternatives, and has the planner remember the fastest."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from llamahybrid._tools.bench.runs import TUNING_PROMPT, TUNING_REPLY, Bench, Ro
 
 N_ROUNDS = 3
 HOPELESS = 1.4  # times the best one's time, by prediction or in the first round
-MARGIN = 1.02  # a rival must win by this much
+MARGIN = 1.02  # an alternative must win by this much
 
 
 def _candidates(planner: Planner) -> list[tuple[Layout, Settings]]:

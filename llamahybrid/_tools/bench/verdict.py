@@ -12,12 +12,12 @@ from llamahybrid._planning.costs import ALL_GPU, CPU, MIB
 from llamahybrid._planning.plan import Planned, load_request, make_plan
 from llamahybrid._settings.load import LoadSettings
 from llamahybrid._tools.bench import runs
-from llamahybrid._tools.bench.runs import SETTLING_TOKENS, STOCK, Bench, Row, Settings
+from llamahybrid._tools.bench.runs import STOCK, WARM_UP_TOKENS, Bench, Row, Settings
 
 LEAST_DIFFERENCE = 0.05
 
 
-class Duel:
+class PlanComparison:
     def __init__(self, model: Settings, drafter: str) -> None:
         """`model` holds the user's arguments of `Llama`."""
 
@@ -40,22 +40,24 @@ class Duel:
             return runs.WITHOUT_GPU
         return runs.OF_LLAMA_CPP if self.expert_mib else ()
 
-    def _contenders(self, bench: Bench, rows: Sequence[Row]) -> dict[str, Settings]:
+    def _configurations(self, bench: Bench, rows: Sequence[Row]) -> dict[str, Settings]:
         ours = self._plan.settings
         name, theirs = self._undrafted.plan.placement, self._undrafted.settings.arguments()
         drafting = theirs
-        if rivals := [row for row in rows if row.placement in runs.OF_LLAMA_CPP]:
-            best = max(rivals, key=lambda row: row.decode_tps)
+        if baselines := [row for row in rows if row.placement in runs.OF_LLAMA_CPP]:
+            best = max(baselines, key=lambda row: row.decode_tps)
             name, theirs = best.placement, best.settings
             smaller = bench.candidates(name, _room_mib(self._plan))[0]
             drafting = theirs | {k: v for k, v in smaller.items() if k in runs.SIZES}
         stock = {STOCK: True, "flash_attn": ours.flash_attn, "moe_ram_mib": 0}
         stock["use_mmap"] = self._plan.choice.layout.pinned < 1
-        contenders = {f"llama.cpp, {name}": theirs | stock}
-        if self._draft and (not rivals or _room_mib(self._plan)):
-            contenders[f"llama.cpp, {name}, drafter"] = drafting | stock | {"draft": self._draft}
+        configurations = {f"llama.cpp, {name}": theirs | stock}
+        if self._draft and (not baselines or _room_mib(self._plan)):
+            configurations[f"llama.cpp, {name}, drafter"] = (
+                drafting | stock | {"draft": self._draft}
+            )
         mine = f"llamahybrid, {self._plan.plan.placement}" + ", drafter" * bool(self._draft)
-        return contenders | {mine: ours.arguments() | {"draft": self._draft}}
+        return configurations | {mine: ours.arguments() | {"draft": self._draft}}
 
     def run(
         self,
@@ -67,11 +69,11 @@ class Duel:
         n_rounds: int,
         announce: Callable[[str], object],
     ) -> dict[str, Any]:
-        contenders = self._contenders(bench, rows)
-        speeds: dict[str, list[float]] = {name: [] for name in contenders}
-        for number, name in itertools.product(range(n_rounds), contenders):
+        configurations = self._configurations(bench, rows)
+        speeds: dict[str, list[float]] = {name: [] for name in configurations}
+        for number, name in itertools.product(range(n_rounds), configurations):
             announce(f"generating, round {number + 1} of {n_rounds}: {name}")
-            speeds[name].append(_generating_tps(bench, contenders[name], n_prompt, n_reply))
+            speeds[name].append(_generating_tps(bench, configurations[name], n_prompt, n_reply))
         *theirs, ours = speeds.values()
         best = max(theirs, key=statistics.median)
         ratios = [mine / other for mine, other in zip(ours, best, strict=True)]
@@ -87,9 +89,9 @@ def _room_mib(planned: Planned) -> int:
 
 
 def _generating_tps(bench: Bench, settings: Settings, n_prompt: int, n_reply: int) -> float:
-    with bench.load(settings, n_prompt + SETTLING_TOKENS + n_reply + 1) as llm:
+    with bench.load(settings, n_prompt + WARM_UP_TOKENS + n_reply + 1) as llm:
         tokens = llm.generate(runs.sample_tokens(llm, n_prompt, bench.text), temp=0)
-        list(itertools.islice(tokens, SETTLING_TOKENS))
+        list(itertools.islice(tokens, WARM_UP_TOKENS))
         start = devices.now()
         return len(list(itertools.islice(tokens, n_reply))) / (devices.now() - start)
 
