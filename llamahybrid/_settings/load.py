@@ -54,82 +54,82 @@ class LoadSettings:
 
     # fmt: off
     n_gpu_layers: int | None = row(
-        kinds.LAYERS, "layers on the GPU; -1 (`all`) still leaves their experts to the planner",
+        kinds.LAYERS, "how many layers run on the GPU; with -1 (`all`), the planner still places their experts",
         "-ngl --gpu-layers --n-gpu-layers $N_GPU_LAYERS")
     n_cpu_moe: int | None = row(
-        number(0), "the first N layers keep their experts in RAM; with a cache, all by default",
+        number(0), "keep the experts of the first N layers in RAM; with an expert cache, the default is all layers",
         "--n-cpu-moe -ncmoe $N_CPU_MOE", {"--cpu-moe -cmoe $CPU_MOE": ALL_LAYERS})
     moe_cache_mib: float | None = row(
-        MIB, "VRAM for the expert cache, over all GPUs; 0 rules a cache out",
+        MIB, "MiB of VRAM for the expert cache, summed over all GPUs; 0 turns the cache off",
         "--moe-cache-mib $MOE_CACHE_MIB")
     moe_cache_hybrid: bool | None = row(
-        kinds.STRICT_SWITCH, "the hybrid cache, or llama.cpp's own, which uploads every miss",
+        kinds.STRICT_SWITCH, "use the hybrid cache instead of llama.cpp's own, which uploads every miss",
         switches={"--moe-cache-hybrid $MOE_CACHE_HYBRID": True, "--no-moe-cache-hybrid": False})
     moe_cache_cpu_share: float | None = row(
-        number(0, 1, whole=False), "llama.cpp's own cache, with this share of the misses on the CPU",
+        number(0, 1, whole=False), "use llama.cpp's own cache, and compute this share of its misses on the CPU",
         "--moe-cache-cpu-share $MOE_CACHE_CPU_SHARE")
     moe_cache_upload_mib: float | None = row(
-        MIB, "the most uploaded for a token: 16, or less on slow PCIe; 0 freezes the cache and its profile",
+        MIB, "the upload budget in MiB a token: 16, or less if PCIe is slow; 0 freezes the cache and its profile",
         "--moe-cache-upload-mib $MOE_CACHE_UPLOAD_MIB")
     moe_cache_profile: StrPath | Literal[False] | None = row(
-        kinds.PROFILE, "the profile to start from and save to: a name, a path, or False (`none`)",
+        kinds.PROFILE, "the profile that the cache starts from and saves to: a name, a path, or False (`none`)",
         "--moe-cache-profile $MOE_CACHE_PROFILE")
     moe_ram_mib: float | None = row(
-        MIB, "RAM for experts; the rest are read from disk when they are needed; 0 rules that out",
+        MIB, "MiB of RAM for experts, of which the rest are read from disk on demand; 0 leaves that to the page cache",
         "--moe-ram-mib $MOE_RAM_MIB")
     moe_pinned_mib: float | None = row(
-        MIB, "the most RAM to pin for experts, in whole layers; the other layers' stay mapped",
+        MIB, "the most MiB of pinned RAM for experts; layers that do not fit in it stay mapped from the file",
         "--moe-pinned-mib $MOE_PINNED_MIB")
     n_ctx: int | None = row(
-        number(0, 1 << 24), "tokens of context; 0 is the model's own", "-c --ctx-size $CTX_SIZE")
-    n_batch: int | None = row(TOKENS, "the most tokens in a batch", "-b --batch-size $BATCH")
+        number(0, 1 << 24), "the context size in tokens; 0 takes the model's training size", "-c --ctx-size $CTX_SIZE")
+    n_batch: int | None = row(TOKENS, "the most tokens that are submitted in one batch", "-b --batch-size $BATCH")
     n_ubatch: int | None = row(
-        TOKENS, "the most tokens computed at once", "-ub --ubatch-size $UBATCH")
+        TOKENS, "the most tokens of a batch that are computed at once", "-ub --ubatch-size $UBATCH")
     n_parallel: int | None = row(
         number(1, 255), "prompts that a batch call decodes together: 16, or 1 where each would take memory")
-    n_threads: int | None = row(kinds.THREADS, "threads for decoding", "-t --threads $THREADS")
-    n_threads_batch: int | None = row(kinds.THREADS, "threads for prompts", "-tb --threads-batch")
-    flash_attn: bool | None = row(SWITCH, "flash attention", "-fa --flash-attn $FLASH_ATTN")
+    n_threads: int | None = row(kinds.THREADS, "CPU threads for decoding", "-t --threads $THREADS")
+    n_threads_batch: int | None = row(kinds.THREADS, "CPU threads for prefill", "-tb --threads-batch")
+    flash_attn: bool | None = row(SWITCH, "use flash attention", "-fa --flash-attn $FLASH_ATTN")
     op_offload: bool | None = row(
-        SWITCH, "send a prompt's missing experts to the GPU; the CPU is faster on slow PCIe",
+        SWITCH, "during prefill, upload missed experts to the GPU; with very slow PCIe, turning this off can be faster",
         switches={"--op-offload": True, "--no-op-offload": False})
     use_mmap: bool | None = row(
-        SWITCH, "map the file; otherwise the weights are read into memory, pinned if it can be",
+        SWITCH, "memory-map the file; otherwise the weights are read into RAM, which is pinned if possible",
         switches={"--mmap": True, "--no-mmap": False})
     rpc_servers: str | None = row(
         kinds.SERVERS, "use the GPUs of these ggml RPC servers", "--rpc $RPC")
     type_k: int | None = row(
-        kinds.KV_TYPE, "the KV cache's type for keys, such as `q8_0`, or its number",
+        kinds.KV_TYPE, "the data type of the KV cache's keys: a name such as `q8_0`, or ggml's number for it",
         "-ctk --cache-type-k $CACHE_TYPE_K")
     type_v: int | None = row(
-        kinds.KV_TYPE, "the same for values", "-ctv --cache-type-v $CACHE_TYPE_V")
+        kinds.KV_TYPE, "the data type of the KV cache's values", "-ctv --cache-type-v $CACHE_TYPE_V")
     offload_kqv: bool = row(
         SWITCH, "keep the KV cache on the GPU", default=True,
         switches={"--kv-offload -kvo $KV_OFFLOAD": True, "--no-kv-offload -nkvo": False})
     swa_full: bool | None = row(
-        SWITCH, "keep the KV cache beyond a sliding window", switches={"--swa-full $SWA_FULL": True})
+        SWITCH, "keep the whole KV cache in sliding-window layers", switches={"--swa-full $SWA_FULL": True})
     tensor_split: list[float] | None = row(
         kinds.SHARES, "each GPU's share of the layers", "-ts --tensor-split $TENSOR_SPLIT")
-    lora_path: str | None = row(kinds.FILE, "a LoRA adapter", "--lora")
-    lora_scale: float = row(number(-1000, 1e30, whole=False), "its strength", default=1.0)
-    split_mode: int = row(number(0, 3), "how GPUs share the model; 1 is by layer", default=1)
-    main_gpu: int = row(number(-1, 15), "the GPU to use when it is not split", default=0)
+    lora_path: str | None = row(kinds.FILE, "the GGUF of a LoRA adapter", "--lora")
+    lora_scale: float = row(number(-1000, 1e30, whole=False), "the strength of that adapter", default=1.0)
+    split_mode: int = row(number(0, 3), "how to split the model over several GPUs; 1 splits it by layer", default=1)
+    main_gpu: int = row(number(-1, 15), "the GPU to use when the model is not split", default=0)
     use_mlock: bool = row(SWITCH, "lock the weights in RAM", default=False)
     numa: bool | int = row(kinds.NUMA, "ggml's NUMA strategy", default=False)
     vocab_only: bool = row(SWITCH, "load only the tokenizer", default=False)
-    embedding: bool = row(SWITCH, "give embeddings", default=False)
-    pooling_type: int = row(number(-1, 4), "how they are pooled", default=-1)
-    attention_type: int = row(number(-1, 1), "0 is causal, and 1 is not", default=-1)
-    kv_overrides: dict[str, Any] | None = row(kinds.MAPPING, "values in place of the GGUF's own")
+    embedding: bool = row(SWITCH, "load the model for embeddings", default=False)
+    pooling_type: int = row(number(-1, 4), "how the tokens' embeddings are pooled into one vector", default=-1)
+    attention_type: int = row(number(-1, 1), "0 is causal attention, and 1 is non-causal", default=-1)
+    kv_overrides: dict[str, Any] | None = row(kinds.MAPPING, "values that replace the GGUF's metadata")
     rope_scaling_type: int | None = row(number(-1, 3), "RoPE's scaling method", default=-1)
     rope_freq_base: float = row(REAL, "RoPE's base frequency; 0 is the model's own", default=0.0)
     rope_freq_scale: float = row(REAL, "RoPE's scale; 0 is the model's own", default=0.0)
     yarn_ext_factor: float = row(YARN, "YaRN's share of extrapolation", default=-1.0)
     yarn_attn_factor: float = row(YARN, "YaRN's scale for attention", default=1.0)
     yarn_beta_fast: float = row(YARN, "where YaRN's ramp starts", default=32.0)
-    yarn_beta_slow: float = row(YARN, "where it ends", default=1.0)
-    yarn_orig_ctx: int = row(number(0, 1 << 24), "the context before scaling", default=0)
-    draft: Any = row(kinds.ANYTHING, "the drafter, or a `DraftConfig`", default=AUTO)
+    yarn_beta_slow: float = row(YARN, "where YaRN's ramp ends", default=1.0)
+    yarn_orig_ctx: int = row(number(0, 1 << 24), "the model's context size before YaRN's scaling", default=0)
+    draft: Any = row(kinds.ANYTHING, "the drafter for speculative decoding, or a `DraftConfig`", default=AUTO)
     # fmt: on
 
     def __post_init__(self) -> None:
