@@ -67,7 +67,7 @@ def test_logits_survive_a_hostile_order_of_streams(model, order, tiny, emulate):
 
 @pytest.mark.parametrize("with_profile", [False, True])
 def test_a_cache_that_is_filled_at_the_load_gives_the_same_logits(
-    with_profile, large, emulate, tmp_path
+    with_profile, large, emulate, known_rates, tmp_path
 ):
     """Only a cache of 64 MiB or more is. A profile's experts take their slots first."""
     path, batches, expected = large

@@ -68,7 +68,7 @@ enum { FALSE, TRUE, CTRL_C_EVENT = 0 };
 BOOL SetConsoleCtrlHandler(BOOL (*handler)(DWORD), BOOL add);
 """
 CONSOLE = """
-#include "profile_signals.cpp"
+#include "cache/profile_signals.cpp"
 extern "C" int printf(const char *, ...);
 static BOOL (*handler)(DWORD);
 BOOL SetConsoleCtrlHandler(BOOL (*given)(DWORD), BOOL add) { handler = given; return printf("add=%d", add); }
@@ -110,7 +110,7 @@ def test_the_server_saves_when_its_terminal_closes(tiny, emulate, tmp_path):
 def test_on_windows_ctrl_break_and_a_closing_console_save(tmp_path):
     (tmp_path / "windows.h").write_text(WINDOWS_H)
     (tmp_path / "console.cpp").write_text(CONSOLE)
-    includes = ["-I.", f"-I{ROOT}/llamahybrid/csrc/cache"]
+    includes = ["-I.", f"-I{ROOT}/llamahybrid/csrc"]
     subprocess.run(
         ["c++", "-std=c++17", "-D_WIN32", *includes, "console.cpp"], cwd=tmp_path, check=True
     )

@@ -53,11 +53,9 @@ def test_the_servers_own_flags_fill_the_options(tiny, emulate, known_rates, monk
     with http_server(command, env=environment, stderr=subprocess.DEVNULL) as url:
         complete(url, prompt=list(range(100)), n_predict=1)
         counts = metrics(url)
-    # By these rates, no expert of the prompt is worth sending over PCIe.
-    assert (
-        counts["moe_cache_slots"]
-        and counts["moe_cache_uploaded_bytes_total"] <= 4 * fixtures.EXPERT_BYTES
-    )
+    # By these rates no prefill offload pays, so only the warm-up for the reply fills the slots.
+    n_uploaded = counts["moe_cache_uploaded_bytes_total"] / fixtures.EXPERT_BYTES
+    assert 0 < n_uploaded < 1.25 * counts["moe_cache_slots"]
     assert (tmp_path / "a.moeprof").exists()
 
 
@@ -119,7 +117,7 @@ def test_both_teach_a_template_tool_calls_and_read_the_effort_alike(serve, load,
     with serve(path, "-c", 512) as url:
         for shown, request in {
             "[user]Hi(high)": {"messages": [QUESTION], "reasoning_effort": "high"},
-            "[user]Hi()": {"messages": [QUESTION], "reasoning_effort": "none"},
+            "[user]Hi(none)": {"messages": [QUESTION], "reasoning_effort": "none"},
             "To use a tool": {"messages": [QUESTION], "tools": [TOOL]},
             '<tool_call>[{"name": "look"': {"messages": [QUESTION, *PAST]},
         }.items():
