@@ -14,7 +14,7 @@ PUBLIC_HEADER = "llamahybrid.h"
 LAYERS = [
     "base",
     "graph options policy cpu/kernels grammar",
-    "memory cuda chat flags",
+    "memory cuda chat flags prompt_cache",
     "disk speculative server bridge",
     "cpu",
     "cache draft",

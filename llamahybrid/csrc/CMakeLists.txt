@@ -27,12 +27,14 @@ function(llamahybrid_target target)
 endfunction()
 
 # The engine becomes part of libllama, whose internals it uses.
-file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp cache/*.cpp cpu/*.cpp disk/*.cpp draft/*.cpp memory/*.cpp options/*.cpp policy/*.cpp probe/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp base/*.cpp cache/*.cpp cpu/*.cpp disk/*.cpp draft/*.cpp memory/*.cpp options/*.cpp policy/*.cpp probe/*.cpp
+    prompt_cache/*.cpp)
 add_library(llamahybrid-engine OBJECT ${engine_sources})
 llamahybrid_target(llamahybrid-engine)
 target_compile_definitions(llamahybrid-engine PRIVATE LLAMA_BUILD LLAMA_SHARED GGML_SHARED)
 target_sources(llama PRIVATE $<TARGET_OBJECTS:llamahybrid-engine>)
-target_link_libraries(llama PRIVATE ${CMAKE_DL_LIBS})
+target_include_directories(llamahybrid-engine SYSTEM PRIVATE "${LLAMA_DIR}/vendor")
+target_link_libraries(llama PRIVATE ${CMAKE_DL_LIBS} vendor::hash)
 
 if (NOT MSVC)  # or GCC vectorises no comparison
     set_source_files_properties(cpu/activation.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
@@ -53,7 +55,7 @@ target_link_libraries(llamahybrid-emulated PRIVATE ggml)
 
 # Requests, schemas, flags and the server's drafting become part of llama.cpp's `common`.
 file(GLOB chat_sources CONFIGURE_DEPENDS chat/*.cpp flags/*.cpp grammar/*.cpp speculative/*.cpp)
-file(GLOB server_sources CONFIGURE_DEPENDS server/*.cpp)
+file(GLOB server_sources CONFIGURE_DEPENDS base/*.cpp server/*.cpp)
 foreach (part chat server)
     add_library(llamahybrid-${part} OBJECT ${${part}_sources})
     llamahybrid_target(llamahybrid-${part})

@@ -15,6 +15,7 @@ extern "C" {
 #endif
 
 // BEGIN CFFI
+struct llama_adapter_lora;
 struct llama_context;
 struct llama_context_params;
 struct llama_model;
@@ -94,6 +95,8 @@ struct lh_options {
     double moe_ram_mib;             // for experts, with the rest on disk; 0 keeps all in RAM
     double moe_pinned_mib;          // the most to pin for experts; negative for no limit
     struct lh_prefill_rates prefill_rates;
+    double prompt_cache_mib;        // in RAM
+    double prompt_cache_disk_mib;   // 0 keeps nothing on disk
 };
 
 LLAMA_API struct lh_options lh_default_options(void);
@@ -125,6 +128,7 @@ LLAMA_API void lh_free_thread_pools(void * pools);
 // Entries at consecutive positions. Each has a token, a row of floats, or both.
 struct lh_batch {
     int n_entries;
+    int32_t sequence;
     int position;
     int first_output; // an index
     const int32_t * tokens;
@@ -193,6 +197,70 @@ LLAMA_API const char * lh_disk_failure(struct llama_context * ctx);
 
 // Saves every open profile that has changed. Safe while other threads decode.
 LLAMA_API void lh_save_profiles(void);
+
+// The prompt cache: see prompt_cache/prompt_cache.hpp. One thread at a time may use it, and not while its context decodes.
+// A failure gives null, false or -1, with the reason logged.
+
+// Beside its budget, so much may wait in RAM to be written to disk.
+enum { LH_UNWRITTEN_PROMPT_MIB = 128 };
+
+// A text in one of a context's sequences, by position. Each position of an image has a negative token, made from a hash of that image.
+struct lh_sequence {
+    int32_t id;
+    const int32_t * tokens;
+    int n_tokens;
+    uint64_t adapters; // from lh_hash_adapters
+};
+
+// Says whether two replies are one message. The first `n_before` written tokens are the prompt's, and the rendered ones begin with their text.
+struct lh_reply_parser {
+    bool (*says_the_same)(const void * user, const int32_t * written, int n_written, int n_before, const int32_t * rendered, int n_rendered);
+    const void * user;
+};
+
+struct lh_checkpoint {
+    int position;
+    const uint8_t * state; // null if there is none; valid until the cache next changes
+    size_t size;
+};
+
+// Its sizes are the model's options. `drafter` may be null. For the disk, `folder` must exist, and `weights` must name the
+// model's weights, their overrides, its KV types and its drafter. Free it before the contexts.
+struct lh_prompt_cache;
+LLAMA_API struct lh_prompt_cache * lh_new_prompt_cache(struct llama_context * ctx, struct llama_context * drafter, const char * folder, const char * weights);
+LLAMA_API void lh_free_prompt_cache(struct lh_prompt_cache * cache);
+// Whether the drafter's keys and values go wherever the model's do.
+LLAMA_API bool lh_keeps_drafter(const struct lh_prompt_cache * cache);
+LLAMA_API size_t lh_prompt_cache_size(const struct lh_prompt_cache * cache);
+// The bytes of one sequence's recurrent state and sliding window; 0 if the context can rewind. It works in a dry run too.
+LLAMA_API size_t lh_checkpoint_size(struct llama_context * ctx);
+// With a negative `n_loras`, of those that the context now applies.
+LLAMA_API uint64_t lh_hash_adapters(const struct llama_context * ctx, struct llama_adapter_lora * const * loras, const float * scales, int n_loras);
+
+// A chat's prompt with its earlier replies in the tokens that the model wrote; valid until the next call. `parser` may be null.
+LLAMA_API struct lh_sequence lh_respell_replies(struct lh_prompt_cache * cache, const struct lh_sequence * prompt, const struct lh_reply_parser * parser);
+// Keeps what the sequence has `held`, and gives it the longest known start of `prompt`, up to `most` tokens. Returns that length.
+// `others` are the context's other sequences, without drafts.
+LLAMA_API int lh_begin_prompt(struct lh_prompt_cache * cache, const struct lh_sequence * held, const struct lh_sequence * prompt, int most,
+                              const struct lh_sequence * others, int n_others);
+// A batch of the prompt must end at this position, if it gets so far. Call lh_prefilled after every batch.
+LLAMA_API int lh_next_checkpoint(struct lh_prompt_cache * cache, int32_t sequence, int position);
+LLAMA_API bool lh_prefilled(struct lh_prompt_cache * cache, const struct lh_sequence * held);
+// A prompt that waits will part from this sequence's here.
+LLAMA_API void lh_expect_fork(struct lh_prompt_cache * cache, int32_t sequence, int position);
+// At a reply's end. `text` has its last token too. `n_prompt` is 0 unless it is a chat's, and so may come back.
+LLAMA_API bool lh_replied(struct lh_prompt_cache * cache, const struct lh_sequence * text, int n_prompt);
+// Before a sequence is emptied.
+LLAMA_API bool lh_store_sequence(struct lh_prompt_cache * cache, const struct lh_sequence * held);
+// Before the end: it waits until all of the sequence is on disk.
+LLAMA_API bool lh_flush_sequence(struct lh_prompt_cache * cache, const struct lh_sequence * held);
+// Takes the sequence back to the end of `text`, or else to an earlier position, which it returns.
+LLAMA_API int lh_rewind(struct lh_prompt_cache * cache, const struct lh_sequence * text);
+// Only the RAM.
+LLAMA_API void lh_clear_prompt_cache(struct lh_prompt_cache * cache);
+// For saved states.
+LLAMA_API struct lh_checkpoint lh_newest_checkpoint(struct lh_prompt_cache * cache, const struct lh_sequence * text);
+LLAMA_API bool lh_add_checkpoint(struct lh_prompt_cache * cache, const struct lh_sequence * text, const uint8_t * state, size_t size);
 
 // Drafting. A failure gives false or null, with the reason logged.
 
@@ -298,7 +366,9 @@ LH_BRIDGE_API const char * lh_template_abilities(const struct common_chat_templa
 
 LH_BRIDGE_API struct lh_chat * lh_new_chat(const struct common_chat_templates * templates, const struct llama_model * model, const char * request);
 LH_BRIDGE_API void lh_free_chat(struct lh_chat * chat);
-LH_BRIDGE_API const char * lh_describe_chat(const struct lh_chat * chat, const int32_t * prompt, size_t n_prompt);
+LH_BRIDGE_API const char * lh_describe_chat(const struct lh_chat * chat);
+// It lives as long as the chat, and serves until the reply begins.
+LH_BRIDGE_API struct lh_reply_parser lh_parser_of(const struct lh_chat * chat);
 // Whether this byte of the reply so far lies after its reasoning and before its tool calls.
 LH_BRIDGE_API bool lh_is_in_answer(const struct lh_chat * chat, const char * text, size_t size, size_t position);
 LH_BRIDGE_API void lh_add_to_chat(struct lh_chat * chat, const char * text, size_t size, int32_t token);

@@ -11,7 +11,7 @@ void fill(llama_batch_ext * to, const lh_batch & from) {
     for (int i = 0; i < from.n_entries; ++i) {
         const llama_embd row = { from.rows ? from.rows + size_t(i) * from.width : nullptr, 1, size_t(from.width) };
         const llama_pos at = from.position + i, position[] = { at, at, at, 0 };
-        const int index = from.tokens ? llama_batch_ext_add_token(to, 0, from.tokens[i]) : llama_batch_ext_add_embd(to, 0, row);
+        const int index = from.tokens ? llama_batch_ext_add_token(to, from.sequence, from.tokens[i]) : llama_batch_ext_add_embd(to, from.sequence, row);
         const auto set_row = from.rows_are_states ? llama_batch_ext_set_embd_state : llama_batch_ext_set_embd_token;
         if (index < 0 || (from.tokens && from.rows && !set_row(to, index, row))) {
             throw std::runtime_error("the model refuses its input");

@@ -62,18 +62,18 @@ void lh_free_templates(common_chat_templates * templates) {
 }
 
 const char * lh_template_abilities(const common_chat_templates * templates) {
-    return answer([&] {
-        common_json abilities = common_chat_templates_get_caps(templates);
-        abilities["has_tool_prelude"] = lh::has_tool_prelude(common_chat_templates_source(templates, "tool_use"));
-        return abilities;
-    });
+    return answer([&] { return common_chat_templates_get_caps(templates); });
 }
 
 lh_chat * lh_new_chat(const common_chat_templates * templates, const llama_model * model, const char * request) {
     lh_chat * chat = nullptr;
     lh::logging_failure([&] {
-        const common_chat_session session(templates, llama_model_get_vocab(model), inputs_of(templates, common_json::parse(request)));
-        chat = new lh_chat{ session, lh::AnswerFinder(session), {}, session.msg() };
+        const llama_vocab * vocab = llama_model_get_vocab(model);
+        const common_chat_templates_inputs inputs = inputs_of(templates, common_json::parse(request));
+        const common_chat_session session(templates, vocab, inputs);
+        const bool has_marker = !inputs.tools.empty() && lh::has_tool_prelude(common_chat_templates_source(templates, "tool_use"));
+        chat = new lh_chat{ session, lh::AnswerFinder(session), {}, session.msg(), {} };
+        chat->parser = { &chat->session, vocab, has_marker ? lh::tool_marker_tokens(vocab) : std::set<llama_token>() };
     });
     return chat;
 }
@@ -82,18 +82,22 @@ void lh_free_chat(lh_chat * chat) {
     delete chat;
 }
 
-const char * lh_describe_chat(const lh_chat * chat, const int32_t * prompt, size_t n_prompt) {
+const char * lh_describe_chat(const lh_chat * chat) {
     return answer([&] {
         common_params_sampling sampling;
         chat->session.apply_sampling(sampling);
         return common_json{
             { "prompt", chat->session.prompt().str() },
-            { "generation_prompt", chat->session.generation_prompt() },
             { "stops", chat->session.additional_stops() },
             { "visible_tokens", sampling.preserved_tokens },
-            { "last_user_message", chat->session.message_delimiters().split({ prompt, prompt + n_prompt }).last_user_message_pos() },
+            { "marker", lh::TOOL_MARKER },
+            { "marker_tokens", chat->parser.marker_tokens },
         };
     });
+}
+
+lh_reply_parser lh_parser_of(const lh_chat * chat) {
+    return chat->parser.for_prompt_cache();
 }
 
 bool lh_is_in_answer(const lh_chat * chat, const char * text, size_t size, size_t position) {

@@ -47,6 +47,16 @@ bool has_tool_prelude(const std::string & source) {
     return source.find(SIGNATURE) != std::string::npos;
 }
 
+std::set<llama_token> tool_marker_tokens(const llama_vocab * vocab) {
+    std::set<llama_token> markers;
+    for (const char * spelling : { TOOL_MARKER, "<|tool_call|>", "[TOOL_CALLS]" }) {
+        if (const llama_tokens tokens = common_tokenize(vocab, spelling, false, true); tokens.size() == 1) {
+            markers.insert(tokens[0]);
+        }
+    }
+    return markers;
+}
+
 bool needs_tool_prelude(const common_chat_template * tool_use, const std::vector<common_chat_msg> & messages) {
     const auto is_call_or_result = [](const common_chat_msg & message) { return !message.tool_calls.empty() || message.role == "tool"; };
     return tool_use && std::any_of(messages.begin(), messages.end(), is_call_or_result) && has_tool_prelude(tool_use->source());

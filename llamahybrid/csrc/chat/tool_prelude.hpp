@@ -11,6 +11,10 @@ std::string with_tool_prelude(const common_chat_template & own);
 
 bool has_tool_prelude(const std::string & source);
 
+// The prelude's marker, and the tokens that stand for it in a reply: a model may have been trained on another spelling.
+constexpr const char * TOOL_MARKER = "<tool_call>";
+std::set<llama_token> tool_marker_tokens(const llama_vocab * vocab);
+
 // Whether a conversation without tools needs this template all the same, for its past calls. It may be null.
 bool needs_tool_prelude(const common_chat_template * tool_use, const std::vector<common_chat_msg> & messages);
 

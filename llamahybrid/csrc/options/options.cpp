@@ -15,6 +15,9 @@ PerModel<const Options> known;
 const char * conflict(const lh_options & options, double cache_mib, double cpu_share) {
     const bool hybrid = options.moe_cache_hybrid, on_disk = options.moe_ram_mib > 0, has_profile = *options.moe_cache_profile != 0;
     const bool tunes_hybrid = has_profile || options.moe_cache_upload_mib != lh_default_options().moe_cache_upload_mib;
+    if (options.prompt_cache_disk_mib > 0 && options.prompt_cache_mib == 0) {
+        return "{prompt_cache_disk_mib} needs the prompt cache, and {prompt_cache_mib} is 0";
+    }
     if (hybrid && cpu_share > 0) {
         return "{moe_cache_hybrid} and {moe_cache_cpu_share} are different modes: give one of them";
     }
@@ -71,6 +74,7 @@ lh_options lh_default_options(void) {
     options.moe_cache_upload_mib = 16;
     options.moe_cache_profile = "";
     options.moe_pinned_mib = -1;
+    options.prompt_cache_mib = 2048;
     options.prefill_rates = { 7, 24, 80, 30 };
     return options;
 }

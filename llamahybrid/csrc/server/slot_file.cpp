@@ -2,7 +2,7 @@
 
 #include "chat/fields.hpp"
 #include "ggml-cpp.h"
-#include "server/private_file.hpp"
+#include "base/private_file.hpp"
 
 #include <fstream>
 

@@ -1,4 +1,4 @@
-#include "server/private_file.hpp"
+#include "base/private_file.hpp"
 
 #include <system_error>
 
