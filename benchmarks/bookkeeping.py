@@ -29,8 +29,12 @@ for n_expert in (256, 2560):
 with tempfile.TemporaryDirectory() as folder:
     synthetic.write_model(path := f"{folder}/tiny.gguf", synthetic.Shape("qwen3moe", n_layer=1))
     llm = Llama(path, n_ctx=32768, verbose=False)
-    lookup = Ngram(Source("ngram", llm._facts), llm._sequence)
+    lookup = Ngram(llm._own.visit())
     for length in (3000, 30000):
         llm.input_ids, llm.n_tokens = rng.integers(256, size=length, dtype=np.intc), length
-        seconds = min(timeit.repeat(partial(lookup.propose, 7, 3), number=100))
+        seconds = min(
+            timeit.repeat(
+                partial(lookup.propose, Source("ngram", llm._loader.facts), 7, 3), number=100
+            )
+        )
         print(f"the n-gram search, {length:,} tokens: {seconds * 1e4:.0f} microseconds a token")

@@ -3,7 +3,6 @@
 Takes the drafter's path. The clusters are those that `draft train` or `draft cluster` left.
 """
 
-import itertools
 import sys
 import time
 from statistics import median
@@ -13,11 +12,13 @@ import shared
 
 from llamahybrid import DraftConfig, Llama
 from llamahybrid._drafting.neural import Neural
+from llamahybrid._engine.sequence import TokenSequence
 from llamahybrid._tools.training import clustering, prompts
-from llamahybrid._tools.training.writer import Writer
+from llamahybrid._tools.training.writer import Text, Writer
 
 llm = Llama(shared.granite(), n_ctx=512, draft=sys.argv[1], verbose=False)
-drafter = llm._drafters._own
+assert llm._drafters.own
+drafter = llm._drafters.own.proposers[0]
 assert isinstance(drafter, Neural) and llm.plan.features["clustered head"].active
 network = drafter.network
 heads = {
@@ -35,9 +36,9 @@ for _ in range(8):
         ):
             llm.eval([token])
             state = drafter.states.get(llm.n_tokens - 1, llm.n_tokens)[:, : llm.n_embd()]
-            network.forget_from(0)
+            network.cut(0, 0)
             start = time.perf_counter()
-            network.run(0, [token], state, outputs=name != "none")
+            network.run(0, 0, [token], state, outputs=name != "none")
             network.choices()
             seconds[name].append(time.perf_counter() - start)
 step = {name: median(times) * 1e3 for name, times in seconds.items()}
@@ -45,20 +46,25 @@ print("ms a draft step, by head:", ", ".join(f"{name} {ms:.2f}" for name, ms in 
 ratio = (step["full"] - step["none"]) / (step["clustered"] - step["none"])
 print(f"the clustered head is {ratio:.1f}x as fast as the full one")
 
+
+class Greedy(Text):
+    def draw(self, sequence: TokenSequence) -> int:
+        return int(self.rows[-1][2][0])
+
+
 with Writer(shared.granite(), layers=[], verbose=False) as writer:
-    texts = [writer._begin(prompt) for prompt in prompts.held_out([])]
-    for slot, text in enumerate(texts):
-        writer._run_prompt(slot, text, None)
-    for _ in range(128):
-        writer._run([(slot, text, len(text.rows)) for slot, text in enumerate(texts)])
-        for text in texts:
-            text.tokens.append(int(text.rows[-1][2][0]))
+    rng = np.random.default_rng(0)
+    texts = [Greedy(*writer._begin(prompt), [], rng) for prompt in prompts.held_out([])]
+    for request in (requests := [text.request(None) for text in texts]):
+        request.allowance = 128
+        writer._engine.add(request)
+    while any(request.is_wanted for request in requests):
+        writer._engine.step()
     rows = [
         row
         for text in texts
-        for row in itertools.takewhile(
-            lambda row: row[2][0] != writer.token_eos(), text.rows[text.first_taught - 1 :]
-        )
+        for row in text.rows[text.first_taught - 1 :]
+        if row[2][0] != writer.token_eos()
     ]
 assert network._clusters
 states, tokens = (

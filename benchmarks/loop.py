@@ -42,14 +42,15 @@ def speed(llm: Any) -> float:
 def own_costs(model: str) -> Iterator[float]:
     """The seconds that each token of an endless reply takes outside llama.cpp's decode."""
     llm = Llama(model, n_ctx=8448, n_threads=1, verbose=False)
-    decode, in_model = llm._sequence._run, [0.0]
+    decode, in_model = llm._engine.runner._try_to_decode, [0.0]
 
-    def timed_decode(*arguments: Any) -> None:
+    def timed_decode(entries: Any) -> bool:
         start = time.perf_counter()
-        decode(*arguments)
+        is_done = decode(entries)
         in_model[0] = time.perf_counter() - start
+        return is_done
 
-    llm._sequence._run = timed_decode  # type: ignore[assignment]
+    llm._engine.runner._try_to_decode = timed_decode  # type: ignore[method-assign]
     letters_only = dict.fromkeys(range(ord("a"), ord("z") + 1), 100.0)  # one chunk for each token
     stream = llm(PROMPT, max_tokens=None, stream=True, stop=["NO END"], logit_bias=letters_only)
     start = time.perf_counter()

@@ -11,6 +11,7 @@ from statistics import median
 import shared
 
 from llamahybrid import DraftConfig, Llama
+from llamahybrid._drafting.source import Source
 from llamahybrid._native import kernels
 from llamahybrid._tools.bench.runs import STOCK, Bench, Settings, llama_arguments, sample_tokens
 from llamahybrid._tools.training.evaluation import timed_reply
@@ -30,12 +31,12 @@ def speeds(settings: Settings, seed: int) -> list[float]:
     with kernels.stock() if STOCK in settings else contextlib.nullcontext():
         llm = Llama(shared.qwen(), **arguments)
     with llm:
-        drafter = llm._drafters._own
-        assert drafter
+        assert llm._drafters.own
+        drafter = llm._drafters.own.proposers[0]
         propose, found = drafter.propose, []
 
-        def spoiled(token: int, length: int) -> list[int]:
-            luck = (random.Random(f"{seed} {right}") for right in propose(token, length))
+        def spoiled(source: Source, token: int, length: int) -> list[int]:
+            luck = (random.Random(f"{seed} {right}") for right in propose(source, token, length))
             return [
                 token + at + 1 if each.random() < ACCEPTANCE else each.randrange(llm.n_vocab())
                 for at, each in enumerate(luck)

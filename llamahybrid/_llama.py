@@ -1,53 +1,71 @@
-"""The public model class: loading, stats and lifetime. Its calls are in the classes it derives from."""
+"""The public class. It checks a call's arguments, makes a request to its engine, and shapes the reply."""
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
+import functools
 import inspect
+import random
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 from typing_extensions import Self, Unpack
 
-from llamahybrid._compat import advice, aliases
+from llamahybrid._compat import advice, aliases, chats
 from llamahybrid._compat.disk_cache import LlamaDiskCache
-from llamahybrid._compat.handlers import Handlers
-from llamahybrid._compat.options import Draft, Json, RetiredOptions
-from llamahybrid._compat.replies import arguments_in
-from llamahybrid._compat.state_origin import origin_of
-from llamahybrid._concurrent import Concurrent
-from llamahybrid._drafting import drafters
-from llamahybrid._drafting.network import Target
+from llamahybrid._compat.handlers import OUR_OPTIONS, Handlers
+from llamahybrid._compat.low_level import LowLevel
+from llamahybrid._compat.options import (
+    ChatOptions,
+    CompletionOptions,
+    Draft,
+    Json,
+    LogitsProcessors,
+    RetiredOptions,
+    StoppingCriteria,
+    Tool,
+)
+from llamahybrid._compat.saved_states import CachedStates, SavedStates
+from llamahybrid._concurrent import CallThread, calls_in_batch, warn_of_loop
 from llamahybrid._drafting.speculation import DraftStats
-from llamahybrid._engine import expert_cache, loading, parallel
+from llamahybrid._engine import embeddings, expert_cache
 from llamahybrid._engine.expert_cache import CacheStats
-from llamahybrid._engine.model_lock import ModelLock
-from llamahybrid._engine.sequence import TokenSequence
+from llamahybrid._engine.own_sequence import OwnSequence
+from llamahybrid._engine.runner import Floats, Tokens
+from llamahybrid._engine.sampler import Sampler
 from llamahybrid._formats.escaping import printable
 from llamahybrid._formats.files import StrPath
 from llamahybrid._llama_cpp import llama_cache
 from llamahybrid._llama_cpp.llama import Llama as Stock
 from llamahybrid._llama_cpp.llama import LlamaState
 from llamahybrid._llama_cpp.llama_chat_format import LlamaChatCompletionHandler
+from llamahybrid._llama_cpp.llama_grammar import LlamaGrammar
 from llamahybrid._llama_cpp.llama_speculative import LlamaDraftModel
-from llamahybrid._llama_cpp.llama_tokenizer import BaseLlamaTokenizer
-from llamahybrid._native import (
-    as_pointer,
-    forking,
-    issue_warnings,
-    lib,
-    set_verbose,
-    with_native_errors,
-)
+from llamahybrid._llama_cpp.llama_tokenizer import BaseLlamaTokenizer, LlamaTokenizer
+from llamahybrid._llama_cpp.llama_types import CreateChatCompletionResponse as ChatReply
+from llamahybrid._llama_cpp.llama_types import CreateChatCompletionStreamResponse as ChatChunk
+from llamahybrid._llama_cpp.llama_types import CreateCompletionResponse as Text
+from llamahybrid._loading import Loader, at_exit
+from llamahybrid._native import issue_warnings, lib, llama, set_verbose, with_native_errors
 from llamahybrid._native.model import CLOSED, Model
-from llamahybrid._planning.plan import Plan, load_request, make_plan
+from llamahybrid._planning.plan import Plan, load_request
+from llamahybrid._replies.chat import Chat
+from llamahybrid._replies.completion import Completion
+from llamahybrid._replies.handler_request import for_handler, tokenize_around_breaks
+from llamahybrid._replies.reply import Reply, run_together
+from llamahybrid._replies.request import LoadedModel, ReplyRequest
+from llamahybrid._replies.templates import Template
 from llamahybrid._settings import sampling
 from llamahybrid._settings.draft_config import AUTO
 from llamahybrid._settings.limits import check_number, checked_mapping, checked_path
 from llamahybrid._settings.load import SETTINGS, LoadSettings
+from llamahybrid._settings.sampling import SamplingParams
 from llamahybrid._store import hub
 
 LEFT_TO_STOCK = "no_perf last_n_tokens_size lora_base chat_format chat_handler tokenizer spm_infill"
@@ -62,8 +80,11 @@ class _Closed:
         raise RuntimeError(CLOSED)
 
 
-class Llama(Concurrent):
-    """llama-cpp-python's `Llama`, with the hybrid expert cache and drafting."""
+class Llama(Stock):  # type: ignore[misc]
+    """llama-cpp-python's `Llama`, with the hybrid expert cache and speculative decoding."""
+
+    plan: Plan
+    _model: Any
 
     def __init__(
         self,
@@ -82,6 +103,8 @@ class Llama(Concurrent):
         n_batch: int | None = None,
         n_ubatch: int | None = None,
         n_parallel: int | None = None,
+        prompt_cache_mib: float | None = None,
+        prompt_cache_disk_mib: float | None = None,
         n_threads: int | None = None,
         n_threads_batch: int | None = None,
         flash_attn: bool | None = None,
@@ -133,8 +156,7 @@ class Llama(Concurrent):
         cannot be loaded, raises ValueError or TypeError with the cause. The plan is printed,
         unless `verbose` is False; True adds llama.cpp's log.
         """
-        self._given = given = {**arguments_in(locals()), **kwargs}
-        self._lock, self._handlers = ModelLock(), Handlers()
+        self._given = given = {**_arguments_in(locals()), **kwargs}
         advice.warn_of_unknown(kwargs, _KNOWN)
         check_number("seed", seed, 1 << 64, least=-(1 << 64), whole=True)
         check_number("last_n_tokens_size", last_n_tokens_size, 1 << 24, least=-1, whole=True)
@@ -151,74 +173,46 @@ class Llama(Concurrent):
             prepare_context=self._prepare_context,
             other_files=[getattr(chat_handler, "clip_model_path", None)],
         )
-        self._facts, self._draft_config = request.facts, request.draft_config
         set_verbose(False)
-        planned = None if vocab_only else make_plan(request)
-        plan = planned.plan if planned else Plan("none", "only the vocabulary is loaded")
-        self._settings = planned.settings if planned else asked
-        self._prefill_rates = planned.prefill_rates if planned else None
-        self._draft_source = planned.drafter if planned else None
-        if request.drafter and not self._draft_source:  # there is no room for it
-            self._draft_config = dataclasses.replace(self._draft_config, source=None)
-
+        self._loader = loader = Loader(request)
         set_verbose(bool(verbose))
         try:
             with with_native_errors(ValueError, RuntimeError):
                 others = {name: given[name] for name in LEFT_TO_STOCK.split()}
                 super().__init__(
-                    request.path,
-                    **self._settings.arguments(),
-                    **others,
-                    verbose=bool(verbose),
+                    request.path, **loader.settings.arguments(), **others, verbose=bool(verbose)
                 )
-                self._finish_loading()
+                loader.finish(self._ctx, self.model_params, self._stack)
         except BaseException:
             self.close()
             raise
+        self._engine, self._drafters, self.plan = loader.engine, loader.drafters, loader.plan
+        self._own, self._handlers = OwnSequence(self._engine), Handlers()
+        self._low_level = LowLevel(self._engine, self._own, self._handlers)
+        self._states = SavedStates(self._engine, self._own, self._drafters, loader.origin)
+        self._template = chats.OwnTemplate(
+            self._model,
+            exists=bool(self.metadata.get("tokenizer.chat_template")),
+            guessed_format=None if chat_format else self.chat_format,
+        )
+        if self._engine.prompt_cache.is_on_disk:
+            weakref.finalize(self, at_exit(self._engine))
         # Given either of these, the stock constructor would reserve all the scores.
         self._logits_all, self.draft_model = bool(logits_all), draft_model
-        self._lock.fork_obstacle = forking.prepare(
-            self._stack,
-            on_gpu=plan.placement not in ("cpu", "none"),
-            has_readers=bool(self._settings.ram_bytes),
-        )
-        self.set_seed(seed)
         self.chat_template_kwargs = variables
-        self._guessed_format = None if chat_format else self.chat_format
-        drafter = str(self._drafters.source) if self._drafters.source else None
-        self.plan = dataclasses.replace(plan, drafter=drafter, features=self._drafters.features)
-        if planned and (verbose is None or verbose):
+        self.set_seed(seed)
+        if not vocab_only and (verbose is None or verbose):
             print(printable(dataclasses.replace(self.plan, notes=())), file=sys.stderr)
-        for note in plan.notes:
+        for note in self.plan.notes:
             warnings.warn(note, RuntimeWarning, stacklevel=2)
         advice.warn_of_harm(asked, self.metadata)
         issue_warnings()
 
     def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:
-        drafters.prepare_model(params, self._draft_source)
-        return loading.load_model(path_model, params, self._settings, self._prefill_rates)
+        return self._loader.new_model(params)
 
     def _new_context(self, *, model: Model, params: Any, verbose: bool) -> Any:
-        drafters.prepare_context(params, self._draft_source, self._draft_config)
-        parallel.prepare_context(params, self._settings, model.model)
-        self._prepare_context(params)
-        context = loading.new_context(model, params, self._settings, verbose=verbose)
-        self._thread_pools = lib.lh_attach_thread_pools(
-            as_pointer("struct llama_context", context.ctx)
-        )
-        self._stack.callback(lib.lh_free_thread_pools, self._thread_pools)
-        self._sequence = TokenSequence(context)
-        return context
-
-    def _finish_loading(self) -> None:
-        self._origin = origin_of(self._facts, self._settings, self._ctx)
-        target = Target(self._ctx, self.model_params, self._thread_pools, self._stack)
-        self._drafters = drafters.Drafters(
-            self._facts, self._sequence, target, self._draft_config, self._draft_source
-        )
-        if self._ctx.memory and not lib.lh_reserve(self._sequence.pointer):
-            raise RuntimeError("cannot make room for the LoRA or the drafter")
-        lib.lh_warn_if_vram_is_full(self._sequence.pointer)
+        return self._loader.new_context(model, params, self._stack, verbose=verbose)
 
     def _prepare_context(self, params: Any) -> None:
         """For subclasses that need more of llama.cpp's parameters."""
@@ -249,10 +243,10 @@ class Llama(Concurrent):
         return cls(model_path=path, **kwargs)
 
     def close(self) -> None:
-        """Frees the model, and saves its profile."""
+        """Frees the model, and saves its profile. Calls that are still running raise RuntimeError."""
         if hasattr(self, "_stack"):
-            with self._lock.mutex, self._lock.lifetime:
-                self._lock.closed = True
+            engine = getattr(self, "_engine", None)
+            with engine.lock.closing() if engine else contextlib.nullcontext():
                 self._model = self._ctx = self._batch = _Closed()
                 super().close()
             lib.lh_trim_heap()
@@ -266,26 +260,459 @@ class Llama(Concurrent):
 
     def __getstate__(self) -> dict[str, Any]:
         changeable = ["chat_handler", "draft_model", "chat_template_kwargs", "model_path"]
-        changeable += ["chat_format"] * (self.chat_format != self._guessed_format)
+        changeable += ["chat_format"] * (self.chat_format != self._template.guessed_format)
         state = {name: value for name, value in self._given.items() if name in _KNOWN}
-        state |= {name: getattr(self._settings, name) for name in advice.LANGCHAIN_ROPE}
+        state |= {name: getattr(self._loader.settings, name) for name in advice.LANGCHAIN_ROPE}
         return state | {name: getattr(self, name) for name in changeable} | {"seed": self._seed}
 
     @property
     def recommended_sampling(self) -> dict[str, Any]:
         """What the GGUF recommends, as a call's arguments: `llm(text, **llm.recommended_sampling)`."""
-        return sampling.recommended(self._facts.metadata)
+        return sampling.recommended(self._loader.facts.metadata)
 
     def cache_stats(self) -> CacheStats:
         """The expert cache's counters, also during a reply; all zero without a cache."""
-        with self._lock.lifetime:
+        with self._engine.lock.lifetime:
             return expert_cache.cache_stats(self.ctx)
 
     def draft_stats(self) -> DraftStats:
         """The drafters' counters, also during a reply; all zero without one."""
-        return self._drafters.counter.stats()
+        return self._drafters.speculator.counter.stats()
+
+    @overload
+    def create_completion(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        stream: Literal[False] = False,
+        **options: Unpack[CompletionOptions],
+    ) -> Text: ...
+    @overload
+    def create_completion(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        stream: Literal[True],
+        **options: Unpack[CompletionOptions],
+    ) -> Iterator[Text]: ...
+    @overload
+    def create_completion(
+        self, prompt: str | Sequence[int], *, stream: bool, **options: Unpack[CompletionOptions]
+    ) -> Text | Iterator[Text]: ...
+    def create_completion(
+        self,
+        prompt: str | Sequence[int],
+        suffix: str | None = None,
+        max_tokens: int | None = 16,
+        temperature: float = 0.8,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        typical_p: float = 1.0,
+        logprobs: int | None = None,
+        echo: bool = False,
+        stop: str | Sequence[str] | None = [],
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        repeat_penalty: float = 1.0,
+        top_k: int = 40,
+        stream: bool = False,
+        seed: int | None = None,
+        tfs_z: float = 1.0,
+        mirostat_mode: int = 0,
+        mirostat_tau: float = 5.0,
+        mirostat_eta: float = 0.1,
+        model: str | None = None,
+        stopping_criteria: StoppingCriteria | None = None,
+        logits_processor: LogitsProcessors | None = None,
+        grammar: LlamaGrammar | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        *,
+        stream_options: Json | None = None,
+        draft: Draft = AUTO,
+    ) -> Any:
+        """Continues a text or a list of tokens: OpenAI's completion or, with `stream`, its chunks.
+
+        `max_tokens=None` runs to the end of the context. `draft` chooses the drafter for this call.
+        """
+        options = _arguments_in(locals())
+        with self._engine.lock.hold():
+            completion = self._completion(options, self._loaded(draft))
+            self._handlers.note_totals(completion.reply.header["id"], completion.reply.totals)
+            return self._engine.lock.stream(completion.chunks()) if stream else completion.whole()
+
+    if TYPE_CHECKING:
+        __call__ = create_completion
+    else:
+
+        @functools.wraps(create_completion, assigned=["__doc__"])
+        def __call__(self, *positional: Any, **named: Any) -> Any:
+            # A subclass's create_completion gets every argument by name, and ours only if given.
+            (bound := _COMPLETION.bind(self, *positional, **named)).apply_defaults()
+            unused = {"self", *OUR_OPTIONS} - named.keys()
+            return self.create_completion(
+                **{k: v for k, v in bound.arguments.items() if k not in unused}
+            )
+
+    @overload
+    def create_chat_completion(
+        self,
+        messages: Sequence[Json],
+        *,
+        stream: Literal[False] = False,
+        **options: Unpack[ChatOptions],
+    ) -> ChatReply: ...
+    @overload
+    def create_chat_completion(
+        self, messages: Sequence[Json], *, stream: Literal[True], **options: Unpack[ChatOptions]
+    ) -> Iterator[ChatChunk]: ...
+    @overload
+    def create_chat_completion(
+        self, messages: Sequence[Json], *, stream: bool, **options: Unpack[ChatOptions]
+    ) -> ChatReply | Iterator[ChatChunk]: ...
+    def create_chat_completion(
+        self,
+        messages: Sequence[Json],
+        functions: Sequence[Json] | None = None,
+        function_call: str | Json | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Tool | None = None,
+        temperature: float = 0.2,
+        top_p: float = 0.95,
+        top_k: int = 40,
+        min_p: float = 0.05,
+        typical_p: float = 1.0,
+        stream: bool = False,
+        stop: str | Sequence[str] | None = [],
+        seed: int | None = None,
+        response_format: Json | type | None = None,
+        max_tokens: int | None = None,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        repeat_penalty: float = 1.0,
+        tfs_z: float = 1.0,
+        mirostat_mode: int = 0,
+        mirostat_tau: float = 5.0,
+        mirostat_eta: float = 0.1,
+        model: str | None = None,
+        logits_processor: LogitsProcessors | None = None,
+        grammar: LlamaGrammar | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: bool | None = None,
+        top_logprobs: int | None = None,
+        *,
+        stream_options: Json | None = None,
+        chat_template_kwargs: Json | None = None,
+        parallel_tool_calls: bool | None = None,
+        continue_final_message: bool = False,
+        max_completion_tokens: int | None = None,
+        reasoning_effort: str | None = None,
+        thinking_budget_tokens: int | None = None,
+        draft: Draft = AUTO,
+    ) -> Any:
+        """Answers a conversation: OpenAI's chat completion or, with `stream`, its chunks.
+
+        Reasoning comes apart from the answer, as `reasoning_content`. `chat_template_kwargs` are
+        variables for the model's template, such as `enable_thinking`. With
+        `continue_final_message`, the reply goes on from the assistant's last message.
+
+        A tool may be a function or a Pydantic model, and so may `response_format` be a model.
+        `reasoning_effort="none"` turns thinking off, and `thinking_budget_tokens` cuts it short.
+        """
+        options = chats.in_plain_json(_arguments_in(locals()), self.chat_template_kwargs)
+        with self._engine.lock.hold():
+            template = self._template.for_call(self, is_needed=chats.needs_template(options))
+            if not template:
+                tidied = for_handler(self._model, self.chat_handler, self.chat_format, options)
+                return self._handlers.chat(self, tidied)
+            chat = self._chat(template, options, self._loaded(draft))
+            return self._engine.lock.stream(chat.chunks()) if stream else chat.whole()
+
+    def create_completions(
+        self, prompts: Iterable[str | Sequence[int]], **options: Unpack[CompletionOptions]
+    ) -> list[Text]:
+        """`create_completion` for each prompt, in order. They are decoded together."""
+        calls = calls_in_batch(Llama.create_completion, "prompts", prompts, options)
+        with self._engine.lock.hold():
+            model = self._loaded_for_batch(options.get("draft", AUTO))
+            completions = [self._completion(call, model) for call in calls]
+            self._run_together([each.reply for each in completions])
+            replies: list[Any] = [each.whole() for each in completions]
+            return replies
+
+    def create_chat_completions(
+        self, conversations: Iterable[Sequence[Json]], **options: Unpack[ChatOptions]
+    ) -> list[ChatReply]:
+        """`create_chat_completion` for each conversation, as `create_completions` for prompts."""
+        calls = calls_in_batch(
+            Llama.create_chat_completion, "conversations", conversations, options
+        )
+        with self._engine.lock.hold():
+            if not (template := self._template.for_call(self, is_needed=True)):
+                if len(calls) > 1 and self._given["n_parallel"] != 1:
+                    warn_of_loop("only the model's own chat template can share a batch")
+                return [self.create_chat_completion(call["messages"], **options) for call in calls]
+            model = self._loaded_for_batch(options.get("draft", AUTO))
+            plain = (chats.in_plain_json(call, self.chat_template_kwargs) for call in calls)
+            batch = [self._chat(template, call, model) for call in plain]
+            self._run_together([each.reply for each in batch])
+            replies: list[Any] = [each.whole() for each in batch]
+            return replies
+
+    @overload
+    async def acreate_completion(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        stream: Literal[False] = False,
+        **options: Unpack[CompletionOptions],
+    ) -> Text: ...
+    @overload
+    async def acreate_completion(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        stream: Literal[True],
+        **options: Unpack[CompletionOptions],
+    ) -> AsyncGenerator[Text, None]: ...
+    async def acreate_completion(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        stream: bool = False,
+        **options: Unpack[CompletionOptions],
+    ) -> Any:
+        """`create_completion`, to be awaited. Cancelling it, or leaving its stream, stops the model."""
+        call = functools.partial(self.create_completion, prompt, stream=stream, **options)
+        return await CallThread().reply(call, stream=stream)
+
+    @overload
+    async def acreate_chat_completion(
+        self,
+        messages: Sequence[Json],
+        *,
+        stream: Literal[False] = False,
+        **options: Unpack[ChatOptions],
+    ) -> ChatReply: ...
+    @overload
+    async def acreate_chat_completion(
+        self, messages: Sequence[Json], *, stream: Literal[True], **options: Unpack[ChatOptions]
+    ) -> AsyncGenerator[ChatChunk, None]: ...
+    async def acreate_chat_completion(
+        self, messages: Sequence[Json], *, stream: bool = False, **options: Unpack[ChatOptions]
+    ) -> Any:
+        """`create_chat_completion`, to be awaited, and stopped as `acreate_completion` is."""
+        call = functools.partial(self.create_chat_completion, messages, stream=stream, **options)
+        return await CallThread().reply(call, stream=stream)
+
+    def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
+        """The text's tokens. With `special`, markers such as <|im_end|> become their own tokens."""
+        if isinstance(self.tokenizer_, LlamaTokenizer):
+            return list(super().tokenize(text, add_bos, special))
+        return tokenize_around_breaks(super().tokenize, text, add_bos, special)
+
+    def embed(
+        self,
+        input: str | list[str],
+        normalize: bool = False,
+        truncate: bool = False,
+        return_count: bool = False,
+    ) -> Any:
+        """The embedding of a text, or a list of those of several. It needs `embedding=True`.
+
+        A text that is longer than the context raises ValueError, unless `truncate` allows a cut.
+        """
+        is_one = isinstance(input, str)
+        named: dict[str, Any] = (
+            {"input": input} if is_one else {f"input[{n}]": text for n, text in enumerate(input)}
+        )
+        with self._engine.lock.hold():
+            if not self.context_params.embeddings:
+                raise RuntimeError("the model must be created with embedding=True to embed")
+            vectors, count = embeddings.embed(self._engine, self.tokenize, named, truncate=truncate)
+            if normalize and self.pooling_type() != llama.LLAMA_POOLING_TYPE_RANK:
+                vectors = list(map(embeddings.normalized, vectors))
+        result = vectors[0].tolist() if is_one else [each.tolist() for each in vectors]
+        return (result, count) if return_count else result
+
+    # The stock constructor assigns to these three before there is an engine.
+
+    @property
+    def n_tokens(self) -> int:
+        return self._own.view().length
+
+    @n_tokens.setter
+    def n_tokens(self, length: int) -> None:
+        if hasattr(self, "_engine"):
+            self._low_level.set_length(length)
+
+    @property
+    def input_ids(self) -> Tokens:
+        return self._own.view().tokens
+
+    @input_ids.setter
+    def input_ids(self, tokens: Tokens) -> None:
+        if hasattr(self, "_engine"):
+            self.input_ids[: len(tokens)] = tokens
+
+    @property
+    def scores(self) -> Floats:
+        return self._low_level.scores() if self._logits_all else self._unused_scores
+
+    @scores.setter
+    def scores(self, scores: Floats) -> None:
+        self._unused_scores = scores
+
+    @property
+    def eval_logits(self) -> collections.deque[list[float]]:
+        if self._logits_all or not self.n_tokens:
+            return collections.deque(super().eval_logits)
+        return collections.deque([self._low_level.last_logits()], maxlen=1)
+
+    def set_seed(self, seed: int | None) -> None:
+        """None or -1 gives different text every time."""
+        self._seed = llama.LLAMA_DEFAULT_SEED if seed is None else int(seed) % 2**32
+
+    def reset(self) -> None:
+        """Forgets the tokens so far, and the prompts that the prompt cache has in RAM."""
+        self._low_level.reset()
+
+    def save_state(self) -> Any:
+        with self._engine.lock.hold():
+            return self._states.save(self._seed)
+
+    def load_state(self, state: Any) -> None:
+        """Raises ValueError if other weights or settings made the state."""
+        with self._engine.lock.hold():
+            self._handlers.note_length(0)
+            self._states.load(state, may_hold_images=hasattr(self.chat_handler, "clip_model_path"))
+            self.set_seed(state.seed)
+
+    def eval(self, tokens: Sequence[int]) -> None:
+        """Runs the tokens after those so far."""
+        self._low_level.eval(tokens, every_logit=self._logits_all)
+
+    def sample(
+        self,
+        top_k: int = 40,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        typical_p: float = 1.0,
+        temp: float = 0.8,
+        repeat_penalty: float = 1.0,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        tfs_z: float = 1.0,
+        mirostat_mode: int = 0,
+        mirostat_eta: float = 0.1,
+        mirostat_tau: float = 5.0,
+        penalize_nl: bool = True,
+        logits_processor: LogitsProcessors | None = None,
+        grammar: LlamaGrammar | None = None,
+        idx: int | None = None,
+    ) -> int:
+        """Draws the token that follows position `idx`; by default, the last that `eval` ran."""
+        params = self._sampling({**locals(), "temperature": temp})
+        with self._engine.lock.hold():
+            return self._low_level.sample(Sampler(self._model, params), idx)
+
+    def generate(
+        self,
+        tokens: Sequence[int],
+        top_k: int = 40,
+        top_p: float = 0.95,
+        min_p: float = 0.05,
+        typical_p: float = 1.0,
+        temp: float = 0.8,
+        repeat_penalty: float = 1.0,
+        reset: bool = True,
+        frequency_penalty: float = 0.0,
+        presence_penalty: float = 0.0,
+        tfs_z: float = 1.0,
+        mirostat_mode: int = 0,
+        mirostat_tau: float = 5.0,
+        mirostat_eta: float = 0.1,
+        penalize_nl: bool = True,
+        logits_processor: LogitsProcessors | None = None,
+        stopping_criteria: StoppingCriteria | None = None,
+        grammar: LlamaGrammar | None = None,
+        *,
+        draft: Draft = AUTO,
+    ) -> Generator[int, Sequence[int] | None, None]:
+        """Yields the tokens after these, until the context is full. Tokens sent to it are added.
+
+        Without `reset`, `tokens` follow those that the model already holds.
+        """
+        params = self._sampling({**locals(), "temperature": temp})
+        with self._engine.lock.hold():
+            sampler, drafting = Sampler(self._model, params), self._drafting(draft)
+            steps = self._low_level.generate(
+                tokens, sampler, stopping_criteria, drafting, reset=reset
+            )
+            return self._engine.lock.stream(steps)
+
+    def _completion(self, options: Json, model: LoadedModel) -> Completion:
+        return Completion(
+            model,
+            ReplyRequest.among(options, self._sampling(options), self.model_path),
+            options["prompt"],
+            options["suffix"],
+            echo=bool(options["echo"]) and not options["stream"],
+            is_chat=self._handlers.call is not None,
+        )
+
+    def _chat(self, template: Template, options: Json, model: LoadedModel) -> Chat:
+        conversation = chats.conversation(template, options)
+        request = ReplyRequest.among(options, self._sampling(options), self.model_path)
+        return Chat(model, request, conversation)
+
+    def _run_together(self, replies: Sequence[Reply]) -> None:
+        if len(replies) > 1 and self._engine.n_parallel == 1 and self._given["n_parallel"] != 1:
+            cause = "each would take memory of its own; load the model with n_parallel=8, say"
+            warn_of_loop(cause, stacklevel=4)
+        run_together(replies, self._engine)
+
+    def _sampling(self, arguments: Json) -> SamplingParams:
+        pooled = self.pooling_type() != llama.LLAMA_POOLING_TYPE_NONE
+        if self.context_params.embeddings and pooled and self._ctx.memory:
+            raise ValueError(
+                "this model was loaded for pooled embeddings, so it cannot generate: "
+                "load it without embedding=True, or with pooling_type=0"
+            )
+        if (seed := arguments.get("seed")) is None:
+            if self._seed != llama.LLAMA_DEFAULT_SEED:
+                self._seed = random.Random(self._seed).randint(0, 2**32)
+            seed = self._seed
+        last_n = self.last_n_tokens_size if self.last_n_tokens_size >= 0 else self.n_ctx()
+        return SamplingParams.among({**arguments, "seed": int(seed), "last_n": last_n})
+
+    def _drafting(self, draft: Draft) -> Any:
+        if draft == AUTO and (call := self._handlers.call):
+            draft = call.draft
+        return self._drafters.for_call(draft, self.draft_model)
+
+    def _loaded(self, draft: Draft) -> LoadedModel:
+        return LoadedModel(
+            self._model,
+            self._engine,
+            self._own,
+            self.tokenize,
+            self.detokenize,
+            self._drafting(draft),
+            None if self.cache is None else CachedStates(self, self._states),
+            self.spm_infill,
+            self.verbose,
+        )
+
+    def _loaded_for_batch(self, draft: Draft) -> LoadedModel:
+        return dataclasses.replace(self._loaded(draft), cache=None, verbose=False)
 
 
+def _arguments_in(variables: Json) -> dict[str, Any]:
+    """From `locals()`, at the start of a method."""
+    return {k: v for k, v in variables.items() if k not in ("self", "kwargs", "__class__")}
+
+
+_COMPLETION = inspect.signature(Llama.create_completion)
 _KNOWN = {*SETTINGS, *inspect.signature(Llama.__init__).parameters}
 # Pickles name the public module, and the rest of llama-cpp-python's layer uses these classes.
 Llama.__module__ = LlamaState.__module__ = LlamaDiskCache.__module__ = "llamahybrid"

@@ -44,11 +44,9 @@ class Meter:
 
     @property
     def text(self) -> str:
-        sequence = self._llm._sequence
-        progress = f": {sequence.length:,} of {sequence.prompt_length:,} tokens"
-        return self._facts or "reading the prompt" + progress * (
-            sequence.length < sequence.prompt_length
-        )
+        progress = self._llm._engine.prefill_progress()
+        count = ": {:,} of {:,} tokens".format(*progress) if progress else ""
+        return self._facts or f"reading the prompt{count}"
 
     @staticmethod
     def _counts(llm: Llama) -> list[int]:

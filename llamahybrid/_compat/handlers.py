@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
+import threading
 import time
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llamahybrid._engine.sequence import TokenSequence
 from llamahybrid._llama_cpp import llama_chat_format, llama_grammar
 from llamahybrid._llama_cpp.llama import Llama as Stock
 from llamahybrid._replies import schemas
 from llamahybrid._replies.request import wants_usage
-from llamahybrid._settings.draft_config import AUTO
 
 FOR_OWN_TEMPLATE = ("continue_final_message", "thinking_budget_tokens")
 OUR_OPTIONS = {
@@ -25,7 +25,7 @@ OUR_OPTIONS = {
     "reasoning_effort",
     "draft",
 }
-MAX_OPEN_STREAMS = 64
+MAX_OPEN_STREAMS = 1024
 
 llama_grammar.json_schema_to_gbnf = schemas.to_grammar
 
@@ -48,22 +48,38 @@ class _Preparation:
         }
 
 
+@dataclass
+class HandlerCall:
+    draft: Any
+    started: float | None  # None once its first completion has begun
+    least_length: float = math.inf  # to which it has taken the model's tokens back
+
+
 class Handlers:
     """Carries past a handler what it does not pass on: the call's drafter, and a reply's totals."""
 
     def __init__(self) -> None:
-        self.draft: Any = AUTO
-        self._call: tuple[TokenSequence, float] | None = None  # with the time of its start
+        self._calls: dict[int, HandlerCall] = {}  # by thread
         self._totals: dict[str, tuple[Mapping[str, Any], _Preparation | None]] = {}
+
+    @property
+    def call(self) -> HandlerCall | None:
+        """That this thread is in."""
+        return self._calls.get(threading.get_ident())
+
+    def note_length(self, n_tokens: int) -> None:
+        """The model's tokens are about to go on from here."""
+        if call := self.call:
+            call.least_length = min(call.least_length, n_tokens)
 
     def note_totals(self, reply_id: Any, totals: Mapping[str, Any]) -> None:
         """Before the reply runs; it fills `totals` in when it ends."""
+        if not (call := self.call):
+            return
         preparation = None
-        if self._call:
-            (sequence, start), self._call = self._call, None
-            if sequence.least_length < sequence.length:
-                preparation = _Preparation(sequence.least_length, time.perf_counter() - start)
-        self._totals[reply_id] = totals, preparation
+        if call.started is not None and call.least_length < math.inf:
+            preparation = _Preparation(int(call.least_length), time.perf_counter() - call.started)
+        call.started, self._totals[reply_id] = None, (totals, preparation)
         if len(self._totals) > MAX_OPEN_STREAMS:
             del self._totals[next(iter(self._totals))]
 
@@ -85,13 +101,15 @@ class Handlers:
                 schemas.check(json.dumps(asked["schema"]), "response_format's schema")
             if options["response_format"]["type"] == "json_schema":
                 arguments["response_format"] = asked
-        llm._sequence.least_length = llm._sequence.length
-        self.draft, self._call = options["draft"], (llm._sequence, time.perf_counter())
+        outer, thread = self.call, threading.get_ident()
+        self._calls[thread] = HandlerCall(options["draft"], time.perf_counter())
         try:
             with schemas.strict_tools_checked(options):
                 result = handler(llama=llm, **arguments, **variables)
         finally:
-            self.draft, self._call = AUTO, None
+            del self._calls[thread]
+            if outer:
+                self._calls[thread] = outer
         if not options["stream"]:
             return self._with_totals(result) if isinstance(result, dict) else result
         return self._with_usage(result) if wants_usage(options["stream_options"]) else result

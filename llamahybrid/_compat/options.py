@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
-from llamahybrid._engine.sequence import Floats, Tokens
+from llamahybrid._engine.runner import Floats, Tokens
 from llamahybrid._formats.files import StrPath
 from llamahybrid._llama_cpp.llama_grammar import LlamaGrammar
 from llamahybrid._settings.draft_config import DraftConfig

@@ -1,4 +1,4 @@
-"""The interface of every drafter, and the two that need no weights."""
+"""What every drafter keeps for a sequence, and the two drafters that need no weights."""
 
 from __future__ import annotations
 
@@ -7,31 +7,32 @@ from typing import Any
 import numpy as np
 
 from llamahybrid._drafting.source import Source
-from llamahybrid._engine.sequence import Tokens, TokenSequence
+from llamahybrid._engine.runner import Tokens
+from llamahybrid._engine.sequence import TokenSequence
 from llamahybrid._native import ffi, lib
-from llamahybrid._settings.draft_config import DraftConfig
 
 
-class Drafter:
-    """It follows the target's sequence, and may put its own work off until it is asked for a draft."""
+class Proposer:
+    """It follows one of the target's sequences, and may put its own work off until it is asked for a draft."""
 
-    cluster_obstacle: str | None = None
+    def __init__(self, sequence: TokenSequence) -> None:
+        self.sequence = sequence
+        self.in_use = False  # by the sequence's request
 
-    def __init__(self, source: Source, sequence: TokenSequence) -> None:
-        self.source, self.sequence = source, sequence
-        self.in_use = False
-
-    def configure(self, config: DraftConfig) -> None:
-        """Before a call that uses it."""
-
-    def propose(self, token: int, length: int) -> list[int]:
+    def propose(self, source: Source, token: int, length: int) -> list[int]:
         """Up to `length` tokens to follow the sequence and then `token`."""
         raise NotImplementedError
 
-    def decoded(self, position: int, tokens: Tokens) -> None:
+    def decoded(self, position: int, tokens: Tokens, first_row: int) -> None:
         pass
 
     def rewound(self, position: int) -> None:
+        pass
+
+    def flush(self) -> None:
+        pass
+
+    def restored(self) -> None:
         pass
 
     def save(self) -> Any:
@@ -44,10 +45,10 @@ class Drafter:
         return np.append(self.sequence.tokens[: self.sequence.length], np.intc(token))
 
 
-class Ngram(Drafter):
+class Ngram(Proposer):
     """Continues as the text did after the longest earlier match of its end."""
 
-    def propose(self, token: int, length: int) -> list[int]:
+    def propose(self, source: Source, token: int, length: int) -> list[int]:
         tokens = ffi.from_buffer("int32_t[]", self.sequence.tokens)
         draft = ffi.new("int32_t[]", length)
         return list(
@@ -55,11 +56,10 @@ class Ngram(Drafter):
         )
 
 
-class DraftModel(Drafter):
+class DraftModel(Proposer):
     """A llama-cpp-python `draft_model`."""
 
-    def propose(self, token: int, length: int) -> list[int]:
-        assert self.source.function
-        return list(
-            self.sequence.checked(self.source.function(self.history(token))[:length]).tolist()
-        )
+    def propose(self, source: Source, token: int, length: int) -> list[int]:
+        assert source.function
+        draft = source.function(self.history(token))[:length]
+        return list(self.sequence.runner.checked(draft).tolist())

@@ -5,27 +5,16 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from llamahybrid._drafting import features, neural, states
-from llamahybrid._drafting.drafter import Drafter, DraftModel, Ngram
-from llamahybrid._drafting.length import Lengths
+from llamahybrid._drafting import features, states
+from llamahybrid._drafting.loaded import LoadedDrafter
 from llamahybrid._drafting.network import Target
-from llamahybrid._drafting.smaller import SmallerModel
 from llamahybrid._drafting.source import Source, identify
-from llamahybrid._drafting.speculation import DraftCounter, WithDrafter
-from llamahybrid._engine.generation import Speculation
+from llamahybrid._drafting.speculation import Drafting, Speculator
 from llamahybrid._engine.sequence import TokenSequence
 from llamahybrid._formats.gguf_facts import ModelFacts
-from llamahybrid._native import llama
 from llamahybrid._settings.draft_config import AUTO, DraftConfig, as_config, overridden
 from llamahybrid._settings.load import LoadSettings
 
-NEURAL = {
-    "mtp": neural.Mtp,
-    "eagle3": neural.Eagle3,
-    "dflash": neural.DFlash,
-    "assistant": neural.Assistant,
-    "model": SmallerModel,
-}
 MAX_SNAPSHOTS = 8  # of recurrent state; a longer draft is taken back by a checkpoint
 
 
@@ -63,75 +52,63 @@ def can_run(source: Source, ctx: Any) -> bool:
 
 class Drafters:
     def __init__(
-        self,
-        facts: ModelFacts,
-        sequence: TokenSequence,
-        target: Target,
-        config: DraftConfig,
-        source: Source | None,
+        self, facts: ModelFacts, target: Target, config: DraftConfig, source: Source | None
     ) -> None:
-        self._facts, self._sequence, self._target, self.config = facts, sequence, target, config
-        self.counter = DraftCounter()
-        self._loaded: dict[Any, Drafter] = {}
-        self._lengths: dict[tuple[Drafter, int, int], Lengths] = {}
-        if source and config.source == AUTO and not can_run(source, sequence.ctx):
+        self._facts, self._target, self.config = facts, target, config
+        self._loaded: dict[Any, LoadedDrafter] = {}
+        if source and config.source == AUTO and not can_run(source, target.context.ctx):
             source = None  # llama.cpp cannot run this architecture's block
-        self._own = self._load(source) if source and not source.function else None
-        if self._own:
-            self._own.configure(config)
         self.source = source
-        self.features = features.describe(
-            source, config, self._own.cluster_obstacle if self._own else None
+        self.own = self._load(source) if source and not source.function else None
+        self.speculator = Speculator(self.own)
+        if self.own:
+            self.own.configure(config)
+        self.setup = self.own.setup if self.own else None
+        obstacle = self.setup.network.cluster_obstacle if self.setup else None
+        self.features = features.describe(source, config, obstacle)
+
+    @property
+    def context_with_kv(self) -> Any:
+        """Of the model's own drafter, for the prompt cache. An assistant reads the model's."""
+        return (
+            self.setup.network.ctx if self.setup and self.setup.source.kind != "assistant" else None
         )
 
-    def for_call(self, draft: Any, draft_model: Any, max_tokens: int) -> Speculation:
+    def for_call(self, draft: Any, draft_model: Any) -> Drafting | None:
         config = overridden(self.config, as_config(draft))
         if draft_model is not None and as_config(draft).source == AUTO:
             config = dataclasses.replace(config, source=draft_model)
-        drafter = self._find(config.source)
-        for each in self._loaded.values():
-            each.in_use = each is drafter and max_tokens >= (config.mtp_min_output_tokens or 0)
-        if not drafter:
-            return Speculation(self._sequence)
-        drafter.configure(config)
-        longest = min(
-            drafter.source.longest_draft(config), llama.llama_n_ubatch(self._sequence.ctx) - 1
-        )
-        first = drafter.source.first_length(config)
-        if (key := (drafter, longest, first)) not in self._lengths:
-            self._lengths[key] = Lengths(longest, first)
-        min_output = features.min_output(config)
-        return WithDrafter(drafter, self._lengths[key], min_output, self.counter)
-
-    def _find(self, named: Any) -> Drafter | None:
-        if named == self.config.source and not callable(named):
-            return self._own
-        if not (source := identify(named, self._facts)):
+        if not (source := self._identify(config.source)):
             return None
-        if source.kind == "mtp" and not (source.path or self._target.model_params.load_mtp):
-            raise ValueError('the MTP block was not loaded: give draft="mtp" to Llama')
-        return self._load(source)
+        (drafter := self._load(source)).configure(config)
+        return Drafting(drafter, source, config)
 
-    def _load(self, source: Source) -> Drafter:
+    def _identify(self, named: Any) -> Source | None:
+        if named == self.config.source and not callable(named):
+            return self.source if self.own else None
+        source = identify(named, self._facts)
+        if (
+            source
+            and source.kind == "mtp"
+            and not (source.path or self._target.model_params.load_mtp)
+        ):
+            raise ValueError('the MTP block was not loaded: give draft="mtp" to Llama')
+        return source
+
+    def _load(self, source: Source) -> LoadedDrafter:
+        """One serves every draft_model."""
         key = source.path.resolve() if source.path else source.kind
         if key not in self._loaded:
-            if not can_run(source, self._sequence.ctx):
+            if not can_run(source, self._target.context.ctx):
                 raise ValueError(
                     f"llama.cpp cannot run the MTP block of the {self._facts.architecture} architecture"
                 )
-            if source.has_weights:
-                self._loaded[key] = NEURAL[source.kind](source, self._sequence, self._target)
-            else:
-                self._loaded[key] = (DraftModel if source.function else Ngram)(
-                    source, self._sequence
-                )
-            self._sequence.followers.append(self._loaded[key])
-        self._loaded[key].source = source  # there is one place for any draft_model
+            self._loaded[key] = LoadedDrafter(source, self._target)
         return self._loaded[key]
 
-    def save(self) -> dict[str, Any]:
-        return {str(self._own.source): self._own.save()} if self._own else {}
+    def save(self, sequence: TokenSequence) -> dict[str, Any]:
+        return {str(self.source): self.own.on(sequence).save()} if self.own else {}
 
-    def load(self, saved: dict[str, Any]) -> None:
-        if self._own and (state := saved.get(str(self._own.source))):
-            self._own.load(state)
+    def load(self, sequence: TokenSequence, saved: dict[str, Any]) -> None:
+        if self.own and (state := saved.get(str(self.source))):
+            self.own.on(sequence).load(state)

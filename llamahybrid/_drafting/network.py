@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import numpy as np
 
 from llamahybrid._drafting import features, head_files
 from llamahybrid._drafting.source import Source
-from llamahybrid._engine.sequence import Floats, Tokens
+from llamahybrid._engine.runner import NO_ROOM, Floats, Tokens
 from llamahybrid._formats import cluster_file
 from llamahybrid._formats.files import StrPath
 from llamahybrid._llama_cpp import _internals
@@ -54,6 +54,8 @@ def context_params(source: Source, target_params: Any, target_ctx: Any) -> Any:
         "offload_kqv",
         "op_offload",
         "swa_full",
+        "n_seq_max",
+        "kv_unified",
     ]:
         setattr(params, name, getattr(target_params, name))
     if source.kind in ("mtp", "assistant"):
@@ -62,14 +64,15 @@ def context_params(source: Source, target_params: Any, target_ctx: Any) -> Any:
             if name.startswith(("rope_", "yarn_")):
                 setattr(params, name, getattr(target_params, name))
     params.n_batch = params.n_ubatch = MAX_BATCH
-    params.n_outputs_max = MAX_OUTPUTS
+    params.n_outputs_max = max(MAX_OUTPUTS, params.n_seq_max)
     params.ctx_other = target_ctx
     return params
 
 
 class Network:
-    def __init__(self, source: Source, target: Target) -> None:
-        self._source, self._target = source, target
+    def __init__(self, source: Source, target: Target, make_room: Callable[[int], None]) -> None:
+        """`make_room` empties every sequence but one, when they do not fit the context together."""
+        self._source, self.make_room = source, make_room
         self._lora_path: StrPath | None = None
         self._clusters_key: object = None
         self._clusters: cluster_file.Clusters | None = None
@@ -96,6 +99,8 @@ class Network:
             lib.lh_share_thread_pools(self._pointer, target.thread_pools)
             if source.kind != "model":
                 llama.llama_set_embeddings_nextn(self.ctx, True, True)
+            if source.kind == "dflash":
+                llama.llama_set_causal_attn(self.ctx, bool(source.facts.number("attention.causal")))
             self._head = lib.lh_new_head(self._pointer, source.kind == "dflash")
             if not self._head:
                 raise ValueError(f"cannot use the drafter {source}")
@@ -103,6 +108,7 @@ class Network:
 
     def run(
         self,
+        sequence: int,
         position: int,
         tokens: Sequence[int] | Tokens | None,
         rows: Floats | None,
@@ -110,7 +116,8 @@ class Network:
         outputs: bool,
         encode: bool = False,
     ) -> None:
-        batch = ffi.new("struct lh_batch *", {"position": position, "encode": encode})
+        place = {"sequence": sequence, "position": position, "encode": encode}
+        batch = ffi.new("struct lh_batch *", place)
         if tokens is not None:
             batch.tokens = kept_tokens = ffi.from_buffer(
                 "int32_t[]", np.ascontiguousarray(tokens, np.int32)
@@ -124,7 +131,10 @@ class Network:
         batch.first_output = 0 if outputs else batch.n_entries
         batch.rows_are_states = self.context.params.ctx_type == llama.LLAMA_CONTEXT_TYPE_MTP
         with with_native_errors(RuntimeError):
-            if status := lib.lh_run_batch(self._pointer, batch):
+            if (status := lib.lh_run_batch(self._pointer, batch)) == NO_ROOM:
+                self.make_room(sequence)
+                status = lib.lh_run_batch(self._pointer, batch)
+            if status:
                 raise RuntimeError(f"the drafter has failed with status {status}")
 
     def choices(self) -> list[int]:
@@ -136,9 +146,12 @@ class Network:
         width = llama.llama_model_n_embd_out(self.model.model)
         return np.ctypeslib.as_array(llama.llama_get_embeddings_nextn(self.ctx), (count, width))
 
-    def forget_from(self, position: int) -> None:
-        if not llama.llama_memory_seq_rm(self.context.memory, 0, max(0, position), -1):
-            raise RuntimeError("the drafter cannot take back its draft")
+    def length(self, sequence: int) -> int:
+        return int(llama.llama_memory_seq_pos_max(self.context.memory, sequence)) + 1
+
+    def cut(self, sequence: int, position: int) -> bool:
+        """A recurrent drafter cannot, but to 0."""
+        return bool(llama.llama_memory_seq_rm(self.context.memory, sequence, max(0, position), -1))
 
     def use_lora(self, path: StrPath | None) -> bool:
         """Whether the weights have changed."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from llamahybrid._engine.sequence import Floats
+from llamahybrid._engine.runner import Floats
 from llamahybrid._formats.gguf_facts import ModelFacts
 from llamahybrid._native import as_pointer, lib, llama
 
@@ -34,7 +35,7 @@ def ask_for(ctx: Any, facts: ModelFacts, layers: Sequence[int]) -> None:
             llama.llama_set_embeddings_layer_inp(ctx, layer, True)
 
 
-def of_last_batch(ctx: Any, layers: Sequence[int], count: int) -> Floats:
+def of_last_batch(ctx: Any, layers: Sequence[int], first_row: int, count: int) -> Floats:
     """[count, the layers side by side]"""
     model, parts = llama.llama_get_model(ctx), []
     for layer in layers:
@@ -46,7 +47,7 @@ def of_last_batch(ctx: Any, layers: Sequence[int], count: int) -> Floats:
             if layer < 0
             else llama.llama_get_embeddings_layer_inp(ctx, layer)
         )
-        parts.append(np.ctypeslib.as_array(rows, (count, width)))
+        parts.append(np.ctypeslib.as_array(rows, (first_row + count, width))[first_row:])
     return np.concatenate(parts, axis=1)
 
 
@@ -54,9 +55,13 @@ class RecentStates:
     """A ring. A position that it does not know reads as zeros."""
 
     def __init__(self, width: int, n_batch: int) -> None:
-        self.capacity = n_batch + SPARE_ROWS
-        self._rows: Floats = np.zeros((self.capacity, width), np.float32)
+        self._width, self.capacity = width, n_batch + SPARE_ROWS
         self.known = range(0)
+
+    @functools.cached_property
+    def _rows(self) -> Floats:
+        """Only a sequence that is used takes this memory."""
+        return np.zeros((self.capacity, self._width), np.float32)
 
     def put(self, position: int, rows: Floats) -> None:
         end = position + len(rows)

@@ -1,1 +1,1 @@
-"""A loaded model at work: its tokens, sampler, expert cache and the token loop."""
+"""A loaded model at work: the engine that advances every request, and its parts."""

@@ -6,27 +6,31 @@ batches, and a long one is read in parts, whose vectors are pooled here.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from llamahybrid._engine.sequence import Floats, TokenSequence
-from llamahybrid._native import ffi, lib, llama
+from llamahybrid._engine.cancellation import check_cancellation
+from llamahybrid._engine.engine import Engine
+from llamahybrid._engine.runner import Floats, Runner
+from llamahybrid._native import llama
 
 Text = Sequence[int]
 
 
 class Embedder:
-    def __init__(self, sequence: TokenSequence) -> None:
-        self._sequence, ctx = sequence, sequence.ctx
+    """It takes the whole context, so the engine's sequences must be empty."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, ctx = runner, runner.ctx
         self._pooling, self._memory = llama.llama_pooling_type(ctx), llama.llama_get_memory(ctx)
-        self._batch_size: int = min(llama.llama_n_ubatch(ctx), len(sequence.tokens))
+        self._batch_size: int = min(llama.llama_n_ubatch(ctx), runner.n_ctx)
         reads_in_parts = self._memory and llama.llama_get_causal_attn(ctx)
-        self.longest_text = len(sequence.tokens) if reads_in_parts else self._batch_size
-        self.gives_scores: bool = self._pooling == llama.LLAMA_POOLING_TYPE_RANK
+        self.longest_text = runner.n_ctx if reads_in_parts else self._batch_size
+        gives_scores = self._pooling == llama.LLAMA_POOLING_TYPE_RANK
         # Where a model has no classifier, llama.cpp gives the later texts of a batch the first one's values.
-        self._most_texts = 1 if self.gives_scores else llama.llama_n_seq_max(ctx)
-        width = llama.llama_model_n_cls_out if self.gives_scores else llama.llama_model_n_embd_out
+        self._most_texts = 1 if gives_scores else llama.llama_n_seq_max(ctx)
+        width = llama.llama_model_n_cls_out if gives_scores else llama.llama_model_n_embd_out
         self._width = width(llama.llama_get_model(ctx))
 
     def embed(self, texts: Sequence[Text]) -> list[Floats]:
@@ -43,7 +47,7 @@ class Embedder:
 
     def _clear(self) -> None:
         if self._memory:
-            self._sequence.rewind(0)
+            llama.llama_memory_clear(self._memory, self._runner.is_recurrent)
 
     def _batches(self, texts: Sequence[Text]) -> Iterator[list[Text]]:
         batch: list[Text] = []
@@ -76,15 +80,41 @@ class Embedder:
             for number, text in enumerate(texts)
             for at, token in enumerate(text, position)
         ]
-        self._sequence.run(lib.lh_run_entries, ffi.new("struct lh_entry[]", entries), len(entries))
+        check_cancellation()
+        self._runner.decode(entries)
         pooled = self._pooling != llama.LLAMA_POOLING_TYPE_NONE
         read = llama.llama_get_embeddings_seq if pooled else llama.llama_get_embeddings_ith
         rows = np.empty((len(texts if pooled else entries), self._width), np.float32)
         for number in range(len(rows)):
-            if not (values := read(self._sequence.ctx, number)):
+            if not (values := read(self._runner.ctx, number)):
                 raise RuntimeError("this model gives no embeddings")
             rows[number] = np.ctypeslib.as_array(values, (self._width,))
         return list(rows) if pooled else np.split(rows, np.cumsum(list(map(len, texts)))[:-1])
+
+
+def embed(
+    engine: Engine,
+    tokenize: Callable[[bytes], list[int]],
+    texts: Mapping[str, str],
+    *,
+    truncate: bool,
+) -> tuple[list[Floats], int]:
+    """Their vectors or scores, and how many tokens they had. An error names a text by its key."""
+    embedder = Embedder(runner := engine.runner)
+    tokenized = []
+    for name, text in texts.items():
+        if not isinstance(text, str):
+            raise TypeError(f"{name} must be a string, not {type(text).__name__}")
+        if not (tokens := tokenize(text.encode())):
+            raise ValueError(f"{name} is empty, so it has no embedding")
+        if len(tokens) > (longest := embedder.longest_text) and not truncate:
+            raise ValueError(
+                f"{name} has {len(tokens)} tokens, and the context holds {longest}: "
+                "raise n_ctx, split the text, or call embed with truncate=True"
+            )
+        tokenized.append(runner.checked(tokens[:longest]).tolist())
+    engine.empty_context()
+    return embedder.embed(tokenized), sum(map(len, tokenized))
 
 
 def normalized(vectors: Floats) -> Floats:

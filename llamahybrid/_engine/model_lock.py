@@ -1,85 +1,143 @@
-"""Lets threads and streams share one model."""
+"""Lets threads share one model: first come, first served, and one of those that wait runs the engine for all."""
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import threading
-import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, TypeVar
 
-from llamahybrid._engine.cancellation import check_cancellation
+from llamahybrid._engine.cancellation import cancelled, check_cancellation
 from llamahybrid._native.model import CLOSED
 
 Item = TypeVar("Item")
-PATIENCE_SECONDS = 2.0
+
+
+class _Turn:
+    def __init__(self) -> None:
+        self.thread, self.has_come = threading.get_ident(), threading.Event()
 
 
 class ModelLock:
-    """A call has the model to itself until it returns.
-
-    A stream cannot, as its reader may walk away. It keeps other threads waiting for as long as it
-    is being read; after a pause they go ahead, and the stream restores its state if it resumes.
-    """
+    """Re-entrant. Python's own locks are not fair: the thread that runs the steps would keep one."""
 
     def __init__(self) -> None:
-        self.mutex = threading.RLock()
+        self._closed = False
         self.lifetime = threading.RLock()  # keeps the model open, while others may use it
-        self.closed = False
         self.fork_obstacle, self._process = "", os.getpid()
-        self._depth = 0
-        self._claim: tuple[object, int, float] | None = None  # stream, thread, time
+        self._guard = threading.Lock()
+        self._queue: collections.deque[_Turn] = collections.deque()  # the first has the model
+        self._asleep: dict[_Turn, Callable[[], object]] = {}  # each until this is true
+        self._stepper: _Turn | None = None
+        self._is_in_step = False
 
     @contextlib.contextmanager
-    def hold(self, stream: object = None) -> Iterator[None]:
+    def hold(self) -> Iterator[None]:
         if self.fork_obstacle and os.getpid() != self._process:
             raise RuntimeError(
                 f"a forked process cannot use this model, as {self.fork_obstacle} stayed with the parent; "
                 'load the model after the fork, or use multiprocessing\'s "spawn"'
             )
-        while True:
-            with self.mutex:
-                check_cancellation()
-                if self.closed:
-                    raise RuntimeError(CLOSED)
-                if self._depth or not self._claimed_by_another(stream):
-                    self._depth += 1
-                    try:
-                        yield
-                    finally:
-                        self._depth -= 1
-                    return
-            time.sleep(0.005)
+        with self._turn():
+            self._check()
+            yield
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        with self._turn(), self.lifetime:
+            self._closed = True
+            yield
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._own_turn():
+            yield
+            return
+        turn = _Turn()
+        try:
+            self._queue_up(turn)
+            yield
+        finally:
+            with self._guard:
+                self._leave(turn)
+
+    def wait(self, is_ready: Callable[[], object], step: Callable[[], object]) -> None:
+        """While the lock is held. Others get the model between the steps."""
+        if self._is_in_step:
+            raise RuntimeError("a callback cannot generate with the model that is calling it")
+        turn, event = self._own_turn(), cancelled.get()
+        assert turn
+        try:
+            while not is_ready():
+                if self._stepper not in (None, turn):
+                    self._sleep(turn, lambda: is_ready() or (event and event.is_set()))
+                elif self._step(turn, step) and not is_ready():
+                    self._queue_up(turn)
+                self._check()
+        finally:
+            with self._guard:
+                if self._stepper in (None, turn):
+                    self._stepper = None
+                    self._wake([each for each in self._asleep if each is not turn][:1])
 
     def stream(self, items: Generator[Item, Any, None]) -> Generator[Item, Any, None]:
-        """To be called while the lock is held."""
-        self._renew(key := object())
-        return self._step_through(items, key)
-
-    def _step_through(
-        self, items: Generator[Item, Any, None], key: object
-    ) -> Generator[Item, Any, None]:
+        """Holds the lock while an item is made, and never while the reader has it."""
         sent = None
-        try:
+        with contextlib.closing(items):
             while True:
-                with self.hold(key):
+                with self.hold():
                     try:
                         item = items.send(sent)
                     except StopIteration:
                         return
-                    self._renew(key)
                 sent = yield item
-        finally:  # without the lock: the garbage collector may run this on any thread
-            if (claim := self._claim) and claim[0] is key:
-                self._claim = None
 
-    def _renew(self, stream: object) -> None:
-        self._claim = stream, threading.get_ident(), time.monotonic()
+    def _step(self, turn: _Turn, step: Callable[[], object]) -> bool:
+        """Whether others are now in the queue."""
+        self._stepper, self._is_in_step = turn, True
+        try:
+            step()
+        finally:
+            self._is_in_step = False
+        with self._guard:
+            self._wake([each for each, is_ready in self._asleep.items() if is_ready()])
+            return len(self._queue) > 1
 
-    def _claimed_by_another(self, stream: object) -> bool:
-        if not (claim := self._claim):
-            return False
-        owner, thread, renewed = claim
-        recent = time.monotonic() - renewed < PATIENCE_SECONDS
-        return recent and owner is not stream and thread != threading.get_ident()
+    def _check(self) -> None:
+        check_cancellation()
+        if self._closed:
+            raise RuntimeError(CLOSED)
+
+    def _own_turn(self) -> _Turn | None:
+        with self._guard:
+            first = self._queue[0] if self._queue else None
+        return first if first and first.thread == threading.get_ident() else None
+
+    def _queue_up(self, turn: _Turn) -> None:
+        with self._guard:
+            self._leave(turn)
+            self._queue.append(turn)
+            self._queue[0].has_come.set()
+        turn.has_come.wait()
+
+    def _sleep(self, turn: _Turn, is_ready: Callable[[], object]) -> None:
+        with self._guard:
+            self._leave(turn)
+            self._asleep[turn] = is_ready
+        turn.has_come.wait()
+
+    def _wake(self, turns: list[_Turn]) -> None:
+        for turn in turns:
+            del self._asleep[turn]
+            self._queue.append(turn)
+            self._queue[0].has_come.set()
+
+    def _leave(self, turn: _Turn) -> None:
+        turn.has_come.clear()
+        self._asleep.pop(turn, None)
+        if turn in self._queue:
+            self._queue.remove(turn)
+        if self._queue:
+            self._queue[0].has_come.set()

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from llamahybrid._engine.sequence import Logits
+from llamahybrid._engine.runner import LAST_ROW, Floats
+from llamahybrid._engine.sequence import TokenSequence
 from llamahybrid._native import bridge, ffi, with_native_errors
 from llamahybrid._native.model import Model
 from llamahybrid._settings.sampling import SamplingParams
@@ -43,30 +44,41 @@ class Sampler:
             list(processors) if hasattr(processors, "__iter__") else [processors]
         )
 
-    def draw(self, sequence: Logits, position: int | None = None) -> int:
+    def draw(self, sequence: TokenSequence, position: int | None = None) -> int:
         """The token after this position; by default, after the last."""
-        if not self._processors:
+        if not self._processors and sequence.row(position) != LAST_ROW:
             return self._draw(sequence, position)
-        # They run here and not inside llama.cpp, which would swallow their exceptions.
-        raw = sequence.logits(position).copy()
-        processed = raw.copy()
-        history = sequence.tokens[: sequence.length if position is None else position + 1]
-        for processor in self._processors:
-            if (result := processor(history, processed)) is None:
-                raise TypeError(f"the logits processor {processor!r} must return the scores")
-            processed[:] = result
-        if not processed.max() > -np.inf:
-            raise ValueError("a logits processor has left NaN, or no token at all")
-        logits = sequence.logits(position)
+        scores = self._processed(sequence, position)
+        # llama.cpp's sampler reads only the context's own rows.
+        row = sequence.runner.logits(sequence.row(position))
+        original = row.copy()
         try:
-            np.minimum(processed, HUGE, out=logits)
+            np.minimum(scores, HUGE, out=row)
             return self._draw(sequence, position)
         finally:
-            logits[:] = raw
+            row[:] = original
 
-    def _draw(self, sequence: Logits, position: int | None) -> int:
+    def _processed(self, sequence: TokenSequence, position: int | None) -> Floats:
+        """Processors run here and not inside llama.cpp, which would swallow their exceptions."""
+        scores = sequence.logits(position).copy()
+        history = sequence.tokens[: sequence.length if position is None else position + 1]
+        for processor in self._processors:
+            if (result := processor(history, scores)) is None:
+                raise TypeError(f"the logits processor {processor!r} must return the scores")
+            scores[:] = result
+        if not scores.max() > -np.inf:
+            raise ValueError("a logits processor has left NaN, or no token at all")
+        return scores
+
+    def _draw(self, sequence: TokenSequence, position: int | None) -> int:
         row = sequence.row(position)
         with with_native_errors(ValueError):
-            if (token := bridge.lh_sample(self._handle, sequence.pointer, row)) < 0:
+            if (token := bridge.lh_sample(self._handle, sequence.runner.pointer, row)) < 0:
                 raise ValueError("cannot draw a token")
         return int(token)
+
+
+def should_stop(criteria: Any, sequence: TokenSequence) -> bool:
+    if criteria is None:
+        return False
+    return bool(criteria(sequence.tokens[: sequence.length], sequence.logits().copy()))

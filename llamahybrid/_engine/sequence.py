@@ -1,278 +1,345 @@
-"""The tokens in a context's memory: decoding more of them, and going back."""
+"""The tokens of one sequence in a context's memory: decoding more of them, and going back."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, Protocol
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
-import numpy.typing as npt
 
+from llamahybrid._engine import sequence_state
 from llamahybrid._engine.cancellation import check_cancellation
-from llamahybrid._engine.checkpoints import Checkpoint, Checkpoints
-from llamahybrid._native import as_pointer, ffi, lib, llama, text, with_native_errors
-from llamahybrid._native.model import CLOSED
-from llamahybrid._settings.limits import OFFLOAD_BATCH
+from llamahybrid._engine.prompt_cache import PromptCache, Text
+from llamahybrid._engine.runner import LAST_ROW, Entry, Floats, Runner, Tokens, shared_prefix
+from llamahybrid._engine.sequence_state import CHECKPOINT, WHOLE, Bytes
+from llamahybrid._native import llama
 
-Tokens = npt.NDArray[np.intc]
-Floats = npt.NDArray[np.float32]
 Outputs = Literal["none", "last", "all"]
-CHECKPOINT_INTERVAL = 2048
+NO_IMAGES = range(0)
 
 
 class Follower(Protocol):
-    """Keeps a state of its own in step with a sequence."""
+    """A drafter's own state for a sequence, which it keeps in step with it."""
 
-    def decoded(self, position: int, tokens: Tokens) -> None: ...
+    def decoded(self, position: int, tokens: Tokens, first_row: int) -> None: ...
 
     def rewound(self, position: int) -> None: ...
 
+    def flush(self) -> None:
+        """The prompt cache is about to copy the drafter's memory."""
 
-class Logits(Protocol):
-    """What a token is drawn from: `tokens[:length]`, and the model's logits after them."""
+    def restored(self) -> None:
+        """The sequence's tokens since the last rewind have come from the prompt cache."""
+
+
+class Chunk(NamedTuple):
+    """A sequence's part of a batch. The last `n_drafted` tokens are on trial."""
+
+    sequence: TokenSequence
+    tokens: Sequence[int]
+    outputs: Outputs
+    n_drafted: int = 0
+
+
+@dataclass
+class Snapshot:
+    """A sequence outside the context, for one that its tokens alone may not bring back."""
 
     tokens: Tokens
     length: int
-
-    @property
-    def pointer(self) -> Any: ...
-
-    def row(self, position: int | None = None) -> int: ...
-
-    def logits(self, position: int | None = None) -> Floats: ...
-
-
-def shared_prefix(a: npt.ArrayLike, b: npt.ArrayLike) -> int:
-    a, b = np.asarray(a), np.asarray(b)
-    size = min(len(a), len(b))
-    return int(np.append(a[:size] != b[:size], True).argmax())
+    images: range
+    adapters: int
+    scores: Floats | None
+    last_logits: Floats | None
+    memory: Bytes
 
 
 class TokenSequence:
-    """`tokens[:length]` is the truth. The memory may hold more, such as a rejected draft, until
-    the next decode. So an exception, or an abandoned stream, leaves nothing to repair."""
+    """`tokens[:length]` is the truth. The memory may hold more, such as a rejected draft, or less,
+    until it is next used. So an exception, or an abandoned stream, leaves nothing to repair."""
 
-    def __init__(self, context: Any) -> None:
-        self._context, model = context, context.model.model
-        self.n_vocab: int = context.model.n_vocab()
-        self.tokens: Tokens = np.zeros(context.n_ctx(), np.intc)
+    def __init__(self, runner: Runner, cache: PromptCache, number: int) -> None:
+        self.runner, self._cache, self.id = runner, cache, number
+        self.tokens: Tokens = np.zeros(runner.n_ctx, np.intc)
         self.length = 0
-        self.version = 0  # changes with the memory or the logits
-        self.embedded_until = 0  # before this, someone else has decoded images
+        self.images = NO_IMAGES  # the positions that a program has filled itself
         self.scores: Floats | None = None  # if set, it gets the logits of every position
         self.followers: list[Follower] = []
-        self.checkpoints = Checkpoints()
-        self.n_batch: int = llama.llama_n_batch(self.ctx) if context.memory else 1
-        self.recurrent: bool = llama.llama_model_is_recurrent(model) or llama.llama_model_is_hybrid(
-            model
-        )
-        self._window: int = 0 if context.params.swa_full else llama.llama_model_n_swa(model)
-        self._most_outputs: int = (
-            lib.LH_RESERVED_OUTPUTS if context.params.moe_cache_size else self.n_batch
-        )
-        self.prompt_length = 0  # of the last prompt, to show progress by
-        self.n_reused = 0  # of its tokens
-        self.least_length = 0  # since its reader last set it
-        self._batch_start = 0
+        self._adapters = 0  # that its first token was read with
+        self._row_offset = 0  # from a position to its row in the last batch
         self._with_logits = range(0)  # positions
+        self._last_logits: Floats | None = None  # kept through other sequences' batches
+        self._batch_start: int | None = None  # its first position in the last batch, if it had any
+        self._before_draft: tuple[int, Bytes] | None = None
 
-    @property
-    def ctx(self) -> Any:
-        if self._context.ctx is None:
-            raise RuntimeError(CLOSED)
-        return self._context.ctx
-
-    @property
-    def pointer(self) -> Any:
-        return as_pointer("struct llama_context", self.ctx)
-
-    def checked(self, tokens: Iterable[int], *, after: int = 0) -> Tokens:
-        given = np.array(list(tokens))
-        if given.size and (given.ndim != 1 or given.dtype.kind not in "iu"):
-            raise TypeError("tokens must be a flat list of integers")
-        if (wrong := given[(given < 0) | (given >= self.n_vocab)]).size:
-            raise ValueError(f"{wrong[0]} is not a token: the vocabulary has {self.n_vocab}")
-        self._check_room(after + len(given))
-        return given.astype(np.intc)
-
-    def _check_room(self, length: int) -> None:
-        if length > len(self.tokens):
-            raise ValueError(
-                f"Requested tokens ({length}) exceed context window of {len(self.tokens)}"
-            )
-
-    def has_logits(self, position: int) -> bool:
-        return position in self._with_logits
+    def has_logits(self) -> bool:
+        """After its last token."""
+        is_kept = self._last_logits is not None and self.runner.has_logits
+        return is_kept or self.length - 1 in self._with_logits
 
     def row(self, position: int | None = None) -> int:
-        """Where llama.cpp has the logits that follow this position; by default, the last."""
+        """Of the last batch: the one with the logits after this position, or any if they are kept."""
         position = self.length - 1 if position is None else position
-        if position not in self._with_logits:
-            raise ValueError(f"there are no logits for position {position}")
-        return position - self._batch_start
+        if position in self._with_logits:
+            return position + self._row_offset
+        if position == self.length - 1 and self.has_logits():
+            return LAST_ROW
+        raise ValueError(f"there are no logits for position {position}")
 
     def logits(self, position: int | None = None) -> Floats:
-        """llama.cpp's own array, valid until the next decode."""
-        return self.logits_in(self.row(position))
+        """After this position; by default, the last. They are valid until the next batch."""
+        if (row := self.row(position)) == LAST_ROW and self._last_logits is not None:
+            return self._last_logits
+        return self.runner.logits(row)
 
-    def logits_in(self, row: int) -> Floats:
-        if not (values := llama.llama_get_logits_ith(self.ctx, row)):
-            raise ValueError("this model gives no logits")
-        return np.ctypeslib.as_array(values, (self.n_vocab,))
-
-    def forget_logits(self) -> None:
-        self._with_logits = range(0)
-        self.version += 1
+    def accept(self, token: int) -> bool:
+        """Adds the token if it is the next of the last batch's draft."""
+        if is_next := self.length in self._with_logits and self.tokens[self.length] == token:
+            self.length += 1
+        return bool(is_next)
 
     def set_length(self, length: int) -> None:
         """For programs that cut the sequence short, or have added to the memory themselves."""
-        self.least_length = min(self.least_length, length)
+        if length > self.length:
+            self.images = range(self.images.start if self.images else self.length, length)
         if length != self.length:
-            self.embedded_until = (
-                length if length > self.length else min(length, self.embedded_until)
-            )
-            self.length, self._with_logits = length, range(0)
-            self.version += 1
-            self.checkpoints.newest_within(length)
+            self._shorten(length)
 
-    def prefill(self, prompt: Sequence[int] | Tokens, marks: Iterable[int] = ()) -> None:
-        """Runs only what is not there already. A later prompt is likely to diverge at a mark."""
-        shared = shared_prefix(self.tokens[: self.length], prompt)
-        if (
-            shared == len(prompt) == self.length
-            and self.has_logits(shared - 1)
-            and self._n_held() >= shared
-        ):
-            self.n_reused = shared
-            return
-        self.checked(prompt[shared:], after=shared)
-        self.prompt_length = len(prompt)
-        self.rewind(min(shared, len(prompt) - 1))
-        self.n_reused = self.length
-        if self.recurrent or self._window:
-            # Counted from here, so that they cut no batch in two.
-            interval = max(CHECKPOINT_INTERVAL, self.n_batch)
-            regular = range(self.length + interval, len(prompt) - OFFLOAD_BATCH, interval)
-            newest = self.checkpoints.newest_within(self.length)
-            for mark in sorted({*marks, *regular}):
-                if self.length <= mark < len(prompt) and mark > (newest.position if newest else 0):
-                    self.extend(prompt[self.length : mark], "none")
-                    self.checkpoints.add(Checkpoint.take(self.ctx, mark))
-        self.extend(prompt[self.length :], "last")
+    def _shorten(self, length: int) -> None:
+        self.length, self._with_logits, self._last_logits = length, range(0), None
+        self.images = range(self.images.start, min(self.images.stop, length))
 
-    def extend(
-        self,
-        tokens: Sequence[int] | Tokens,
-        outputs: Outputs,
-        after_batch: Callable[[range], None] | None = None,
-    ) -> None:
-        added = self.checked(tokens, after=self.length)
-        every_logit = outputs == "all" or self.scores is not None
-        size = min(self.n_batch, self._most_outputs) if every_logit else self.n_batch
-        for start in range(0, len(added), size):
-            self.sync_memory()
-            batch = added[start : start + size]
-            last = start + len(batch) == len(added)
-            self._decode(batch, outputs if last or outputs == "all" else "none")
-            self.length += len(batch)
-            if after_batch:
-                after_batch(range(self.length - len(batch), self.length))
+    def begin(self, prompt: Tokens, most: int, others: Sequence[TokenSequence] = ()) -> None:
+        """Takes as much of the prompt as has been read before, up to `most` tokens."""
+        held, adapters = self._held(), self._cache.adapters()
+        n_kept = shared_prefix(held.tokens, prompt)
+        donors = [each for each in others if each.n_shared(prompt) > n_kept]
+        for each in [self] * (n_kept < len(held.tokens)) + donors:
+            each._flush_followers()
+        self._shorten(0)
+        text = Text(self.id, prompt, adapters)
+        n_reused = self._cache.begin(held, text, most, [each._held() for each in donors])
+        self.tokens[:n_reused], self._adapters = prompt[:n_reused], adapters
+        self._moved_to(n_reused, n_kept)
 
-    def step(self, token: int, draft: Sequence[int]) -> None:
-        """Adds the token, and runs the draft after it on trial. All must be in the vocabulary."""
-        self._check_room(self.length + 1 + len(draft))
-        self.sync_memory()
-        if self.recurrent and len(draft) > llama.llama_n_rs_seq(self.ctx):
-            self.checkpoints.before_draft = Checkpoint.take(self.ctx, self.length)
-        self._decode(np.array([token, *draft], np.intc), "all")
-        self.length += 1
-
-    def accept(self) -> None:
-        """The next token of the draft was right."""
-        self.length += 1
-
-    def sync_memory(self) -> None:
-        """Makes the memory hold exactly `tokens[:length]`."""
-        length = self.length
-        if self._n_held() != length:
-            self.rewind(length)
-            missing = self.tokens[self.length : length]
-            # To the expert cache, a batch without outputs is a prompt.
-            self.extend(missing, "all" if len(missing) < OFFLOAD_BATCH else "none")
+    def n_shared(self, prompt: Tokens) -> int:
+        return shared_prefix(self.tokens[: self.length], prompt)
 
     def rewind(self, position: int) -> None:
         """To this position or, if the memory cannot, to an earlier one."""
-        memory = self._memory()
-        position = min(position, self._n_held())
-        if not (position and self._window_reaches(position) and self._cut(position)):
-            checkpoint = self.checkpoints.newest_within(position)
-            position = checkpoint.position if checkpoint else 0
-            self.length, self._with_logits = min(self.length, position), range(0)
-            if not (
-                position and checkpoint and checkpoint.restore(self.ctx) and self._cut(position)
-            ):
-                self.length = position = 0
-                llama.llama_memory_clear(memory, self.recurrent)
-        self.set_length(position)
-        self.version += 1
-        self.embedded_until = min(self.embedded_until, position)
-        self.checkpoints.newest_within(position)
+        self._shorten(min(position, self.length))
+        self._take_back()
+        if self.images:
+            if not self._holds_all():
+                raise RuntimeError("the model no longer has the images of this prompt")
+        elif self._n_held() != self.length or not self.length:
+            n_kept = min(self._n_held(), self.length)
+            text = Text(self.id, self.tokens[: self.length], self._adapters)
+            self._moved_to(self._cache.rewind(text), n_kept)
+
+    def _moved_to(self, length: int, n_kept: int) -> None:
+        self.length, self._batch_start = length, None
+        if length > n_kept:
+            self.scores = None  # `keep_scores` makes them again
         for follower in self.followers:
-            follower.rewound(position)
+            follower.rewound(min(length, n_kept))
+            if length > n_kept:
+                follower.restored()
 
-    def _cut(self, position: int) -> bool:
-        return bool(llama.llama_memory_seq_rm(self._memory(), 0, position, -1))
+    def settle(self) -> None:
+        """Makes `length` what the memory holds: no draft, and nothing that it has lost."""
+        self._end_batch()
+        if not self._holds_all():
+            self.rewind(self.length)
 
-    def _window_reaches(self, position: int) -> bool:
-        if not self._window or self.recurrent:
-            return True
-        return bool(
-            llama.llama_memory_seq_pos_min(self._memory(), 0) <= max(0, position - self._window)
-        )
+    def is_intact(self) -> bool:
+        """A program may have cleared the memory, or changed the adapters."""
+        return self._n_held() >= self.length and self._adapters == self._cache.adapters()
 
-    def _memory(self) -> Any:
-        if not (memory := llama.llama_get_memory(self.ctx)):
-            raise RuntimeError("this model cannot generate: it is an encoder, or vocab_only")
-        return memory
+    def _holds_all(self) -> bool:
+        if self.images and self.length == self.images.stop:  # an image's cells may share a position
+            return self.images.start < self._n_held() <= self.length
+        return self._n_held() == self.length
 
     def _n_held(self) -> int:
-        return int(llama.llama_memory_seq_pos_max(self._memory(), 0)) + 1
+        return int(llama.llama_memory_seq_pos_max(self.runner.memory, self.id)) + 1
 
-    def _decode(self, tokens: Tokens, outputs: Outputs) -> None:
-        start, end = self.length, self.length + len(tokens)
-        first_output = {"all": start, "last": end - 1, "none": end}[
-            "all" if self.scores is not None else outputs
-        ]
-        self.tokens[start:end] = tokens
-        self.forget_logits()
-        self._run(start, tokens, first_output)
-        self._batch_start, self._with_logits = start, range(first_output, end)
-        if self.scores is not None:
-            for position in range(start, end):
-                self.scores[position] = self.logits(position)
+    def _end_batch(self, *, keep_logits: bool = False) -> None:
+        if keep_logits and self.length - 1 in self._with_logits:
+            self._last_logits = self.logits().copy()
+        self._with_logits = range(0)
+        self._take_back()
+        self._batch_start = None
+
+    def _take_back(self) -> None:
+        """A recurrent state's snapshots are valid only until the next batch, whoever's that is."""
+        is_recent = self._batch_start is not None and self._batch_start <= self.length
+        can_cut = is_recent or (self.images and not self.runner.is_recurrent)
+        if self._n_held() <= self.length or not can_cut:
+            return  # for anything further back, `rewind` asks the prompt cache
+        if llama.llama_memory_seq_rm(memory := self.runner.memory, self.id, self.length, -1):
+            return
+        if self._before_draft:
+            position, state = self._before_draft
+            if sequence_state.write(self.runner.ctx, self.id, CHECKPOINT, state):
+                llama.llama_memory_seq_rm(memory, self.id, position, -1)
+            else:
+                llama.llama_memory_seq_rm(memory, self.id, -1, -1)
+
+    def _held(self) -> Text:
+        """What the prompt cache may have of it."""
+        if self._n_held() > self.length:
+            self._end_batch(keep_logits=True)
+        end = self.images.start if self.images else self.length
+        if self._adapters != self._cache.adapters():  # they may have changed in the middle of it
+            end = 0
+        return Text(self.id, self.tokens[: min(end, self._n_held())].copy(), self._adapters)
+
+    def _flush_followers(self) -> None:
         for follower in self.followers:
-            follower.decoded(start, tokens)
+            follower.flush()
 
-    def _run(self, position: int, tokens: Tokens, first_output: int) -> None:
-        array = ffi.from_buffer("int32_t[]", tokens)
-        batch = ffi.new("struct lh_batch *", (len(array), position, first_output - position, array))
-        self.run(lib.lh_run_batch, batch)
+    def next_checkpoint(self) -> int:
+        """The position at which a prefill must stop, for `prefilled`."""
+        return (
+            len(self.tokens) if self.images else self._cache.next_checkpoint(self.id, self.length)
+        )
 
-    def run(self, function: Callable[..., int], *arguments: Any) -> None:
-        """One of the library's ways to decode."""
-        check_cancellation()
-        with with_native_errors(RuntimeError):
-            if status := function(self.pointer, *arguments):
-                if failure := text(lib.lh_disk_failure(self.pointer)):
-                    raise OSError(failure)
-                raise RuntimeError(f"llama_decode returned {status}")
+    def expect_fork(self, position: int) -> None:
+        self._cache.expect_fork(self.id, position)
+
+    def prefilled(self) -> None:
+        if self._cache.is_on_disk:
+            self._flush_followers()
+        self._cache.prefilled(self._held())
+
+    def replied(self, tokens: Tokens, n_prompt: int) -> None:
+        """`tokens` are its own and the last that was drawn. `n_prompt` is 0 unless it is a chat."""
+        if not (n_prompt or self._cache.is_on_disk) or len(self._held().tokens) < self.length:
+            return
+        if self._cache.is_on_disk:
+            self._flush_followers()
+        self._cache.replied(Text(self.id, tokens, self._adapters), n_prompt)
+
+    def store(self, *, waits_for_disk: bool = False) -> None:
+        if self.length:
+            self._flush_followers()
+            (self._cache.flush if waits_for_disk else self._cache.store)(self._held())
+
+    def newest_checkpoint(self) -> tuple[int, Bytes] | None:
+        return self._cache.newest_checkpoint(self._held())
+
+    def add_checkpoint(self, position: int, state: Bytes) -> None:
+        if 0 < position <= len((held := self._held()).tokens):
+            self._cache.add_checkpoint(held._replace(tokens=held.tokens[:position]), state)
+
+    def adopt(self, tokens: Tokens, images: range = NO_IMAGES) -> None:
+        """Someone has put these into its memory, which was empty."""
+        self.tokens[: len(tokens)], self.length, self.images = tokens, len(tokens), images
+        self._adapters = self._cache.adapters()
+
+    def snapshot(self) -> Snapshot:
+        last_logits = self.logits().copy() if self.has_logits() else None
+        self._end_batch(keep_logits=True)
+        scores = None if self.scores is None else self.scores[: self.length].copy()
+        memory = sequence_state.read(self.runner.ctx, self.id, WHOLE)
+        return Snapshot(
+            self.tokens.copy(),
+            self.length,
+            self.images,
+            self._adapters,
+            scores,
+            last_logits,
+            memory,
+        )
+
+    def load(self, snapshot: Snapshot) -> None:
+        self.store()
+        self.rewind(0)
+        while not sequence_state.write(self.runner.ctx, self.id, WHOLE, snapshot.memory):
+            if not self.runner.make_room([self.id]):
+                raise RuntimeError("the KV cache has no room for this sequence")
+        self.adopt(snapshot.tokens[: snapshot.length], snapshot.images)
+        self._adapters, self._last_logits = snapshot.adapters, snapshot.last_logits
+        self.set_scores(snapshot.scores)
+
+    def set_scores(self, known: Floats | None) -> None:
+        if self.scores is not None and known is not None and len(known) == self.length:
+            self.scores[: self.length] = known
+        else:
+            self.scores = None
 
     def keep_scores(self) -> Floats:
         """From now on, and by running the sequence again, for what is there."""
         if self.scores is None:
-            self.scores = np.empty((len(self.tokens), self.n_vocab), np.float32)
-            if self.length and not self.embedded_until:
+            self.scores = np.empty((len(self.tokens), self.runner.n_vocab), np.float32)
+            if self.length and not self.images:
                 tokens = self.tokens[: self.length].copy()
                 self.rewind(0)
                 self.extend(tokens, "all")
         return self.scores
+
+    def extend(self, tokens: Iterable[int], outputs: Outputs) -> None:
+        """At once, beside the engine's steps. What the memory has lost is read again first."""
+        added, length = self.runner.checked(tokens, after=self.length), self.length
+        self.tokens[length : (end := length + len(added))] = added
+        self._end_batch(keep_logits=end == length)
+        self.settle()
+        every_logit = outputs == "all" or self.scores is not None
+        size = self.runner.most_outputs if every_logit else self.runner.n_batch
+        while (start := self.length) < end:
+            check_cancellation()
+            batch = self.tokens[start : min(start + size, end)].tolist()
+            is_last = start + len(batch) == end
+            decode([Chunk(self, batch, outputs if is_last or outputs == "all" else "none")])
+
+    def read_last_token(self) -> None:
+        """Unless it still has the logits after it."""
+        if not (self.has_logits() and self._n_held() >= self.length):
+            tokens = self.tokens[: self.length].copy()
+            self.rewind(self.length - 1)
+            self.extend(tokens[self.length :], "last")
+
+    def _entries(self, chunk: Chunk, first_row: int) -> list[Entry]:
+        start, end = self.length, self.length + len(chunk.tokens)
+        self.tokens[start:end], self._last_logits = chunk.tokens, None
+        self._before_draft = None
+        if not start:
+            self._adapters = self._cache.adapters()
+        if self.runner.is_recurrent and chunk.n_drafted > llama.llama_n_rs_seq(self.runner.ctx):
+            self._before_draft = start, sequence_state.read(self.runner.ctx, self.id, CHECKPOINT)
+        first = self._first_output(chunk)
+        self._row_offset = first_row - start
+        return [(token, self.id, at, at >= first) for at, token in enumerate(chunk.tokens, start)]
+
+    def _first_output(self, chunk: Chunk) -> int:
+        if chunk.outputs == "all" or self.scores is not None:
+            return self.length
+        return self.length + len(chunk.tokens) - (chunk.outputs == "last")
+
+    def _decoded(self, chunk: Chunk) -> None:
+        start, end = self.length, self.length + len(chunk.tokens)
+        self._with_logits, self._batch_start = range(self._first_output(chunk), end), start
+        # Only a program's own sequence, or one with images, is sampled from after a pause.
+        keep_logits = not self.id or bool(self.images)
+        self.runner.before_next_batch.append(
+            functools.partial(self._end_batch, keep_logits=keep_logits)
+        )
+        if self.scores is not None:
+            for position in range(start, end):
+                self.scores[position] = self.logits(position)
+        for follower in self.followers:
+            follower.decoded(start, self.tokens[start:end], start + self._row_offset)
+        self.length = end - chunk.n_drafted
+
+
+def decode(chunks: Sequence[Chunk]) -> None:
+    """In one batch. Their sequences must be settled."""
+    entries: list[Entry] = []
+    for chunk in chunks:
+        entries += chunk.sequence._entries(chunk, len(entries))
+    chunks[0].sequence.runner.decode(entries)
+    for chunk in chunks:
+        chunk.sequence._decoded(chunk)

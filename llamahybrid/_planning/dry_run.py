@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from llamahybrid._drafting import drafters, network
 from llamahybrid._drafting.source import Source
-from llamahybrid._engine import loading, parallel
+from llamahybrid._engine import engine, loading
 from llamahybrid._formats.gguf_facts import ModelFacts
 from llamahybrid._llama_cpp import _internals
 from llamahybrid._llama_cpp.llama import Llama as Stock
@@ -49,6 +49,8 @@ class MemoryUse:
     table_bytes: int = (
         0  # among the host's weights: the pages of an n-gram table that a batch reads
     )
+    checkpoint_bytes: int = 0  # of one sequence's recurrent state and sliding window
+    sequence_bytes: int = 0  # that one more sequence would take, with its snapshots for drafts
 
     @property
     def vram(self) -> int:
@@ -66,6 +68,29 @@ class LoadRequest:
     drafter: Source | None
     prepare_context: Callable[[Any], None] = lambda _: None
     other_files: Sequence[str] = ()  # that go to the GPU whole
+
+    def load_model(
+        self,
+        params: Any,
+        planned: LoadSettings,
+        drafter: Source | None,
+        rates: loading.PrefillRates | None = None,
+    ) -> Model:
+        drafters.prepare_model(params, drafter)
+        return loading.load_model(self.path, params, planned, rates)
+
+    def new_context(
+        self,
+        model: Model,
+        params: Any,
+        planned: LoadSettings,
+        drafter: Source | None,
+        verbose: bool = False,
+    ) -> Any:
+        drafters.prepare_context(params, drafter, self.draft_config)
+        engine.prepare_context(params, planned, model.model)
+        self.prepare_context(params)
+        return loading.new_context(model, params, planned, verbose=verbose)
 
 
 class _MeasuredError(Exception):
@@ -92,17 +117,13 @@ class _DryRun(Stock):  # type: ignore[misc]
             self.close()
 
     def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:
-        drafters.prepare_model(params, self._drafter)
         params.no_alloc, params.load_mode = True, llama.LLAMA_LOAD_MODE_NONE
-        return loading.load_model(path_model, params, self._settings)
+        return self._request.load_model(params, self._settings, self._drafter)
 
     def _new_context(self, *, model: Model, params: Any, verbose: bool) -> NoReturn:
         if self._settings.flash_attn is None:
             params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_AUTO
-        drafters.prepare_context(params, self._drafter, self._request.draft_config)
-        parallel.prepare_context(params, self._settings, model.model)
-        self._request.prepare_context(params)
-        context = loading.new_context(model, params, self._settings)
+        context = self._request.new_context(model, params, self._settings, self._drafter)
         extras = self._drafters_bytes(context)
         extras[0] += sum(
             Path(path).stat().st_size for path in self._request.other_files if Path(path).is_file()
@@ -122,6 +143,8 @@ class _DryRun(Stock):  # type: ignore[misc]
             lib.lh_get_cache_totals(pointer).slots,
             lib.lh_reads_from_disk(pointer),
             read,
+            checkpoint := lib.lh_checkpoint_size(pointer),
+            checkpoint * (1 + llama.llama_n_rs_seq(context.ctx)),
         )
         raise _MeasuredError
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from llamahybrid._drafting.source import Source, missing_mtp
 from llamahybrid._engine import loading
 from llamahybrid._formats.files import StrPath
 from llamahybrid._formats.gguf_facts import read_facts
+from llamahybrid._planning import prompt_cache
 from llamahybrid._planning.costs import CACHES, HYBRID, MIB
 from llamahybrid._planning.dry_run import LoadRequest, Memory
 from llamahybrid._planning.fitting import LARGER_PAGE_FILE
@@ -38,6 +40,7 @@ class Plan:
     notes: tuple[str, ...] = ()
     drafter: str | None = None
     features: dict[str, Feature] = field(default_factory=dict)
+    mib_per_call: int = 0  # that each further call at once would take, by `n_parallel`
 
     def __repr__(self) -> str:
         rows: dict[str, object] = {"placement": f"{self.placement}: {self.reason}", **self.settings}
@@ -49,6 +52,10 @@ class Plan:
             )
             rows[f"MiB on {device}"] = f"{uses['total']:,} of {uses['free']:,} free" + (
                 f" ({parts})" if parts else ""
+            )
+        if self.mib_per_call:
+            rows["calls at once"] = (
+                f"{self.settings.get('n_parallel', 1)}; each more (n_parallel) takes {self.mib_per_call:,} MiB"
             )
         rows |= {"drafter": self.drafter or "none", **(self.features if self.drafter else {})}
         return "\n".join(
@@ -159,7 +166,10 @@ def make_plan(request: LoadRequest, machine: Machine | None = None) -> Planned:
         gpu.name: _in_mib(used, min(share, 1), gpu.free_bytes)
         for gpu, used in zip(machine.gpus, choice.needs.gpus, strict=True)
     }
-    memory["host"] = _in_mib(choice.needs.host, 0, machine.ram.available)
+    settings = settings.with_defaults(prompt_cache_mib=planner.prompt_cache_mib(choice))
+    memory["host"] = _in_mib(
+        choice.needs.host, 0, machine.ram.available, prompt_cache.ram_bytes(settings)
+    )
     reason = choice.reason
     if on_disk:
         experts_mib = choice.layout.host_expert_bytes(request.facts) // MIB
@@ -174,6 +184,7 @@ def make_plan(request: LoadRequest, machine: Machine | None = None) -> Planned:
         memory,
         tuple(notes),
         str(drafter) if drafter else None,
+        mib_per_call=math.ceil(choice.needs.sequence_bytes / MIB),
     )
     return Planned(plan, settings, drafter, choice, planner)
 
@@ -202,14 +213,15 @@ def _costs_little(other: Planned, usual: Planned) -> bool:
     return same or usual.token_seconds / other.token_seconds > AGENT_SPEED
 
 
-def _in_mib(used: Memory, cache_share: float, free: int) -> dict[str, int]:
+def _in_mib(used: Memory, cache_share: float, free: int, prompts: int = 0) -> dict[str, int]:
     uses = {
         "weights": used.weights,
         "expert cache": used.context * cache_share,
         "context": used.context * (1 - cache_share),
         "compute": used.compute,
         "drafter and adapters": used.extras,
-        "total": used.total,
+        **({"prompt cache": prompts} if prompts else {}),
+        "total": used.total + prompts,
         "free": free,
     }
     return {use: round(size / MIB) for use, size in uses.items()}

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llamahybrid._planning import costs, defaults, disk_tier, pinning
+from llamahybrid._planning import costs, defaults, disk_tier, pinning, prompt_cache
 from llamahybrid._planning.costs import (
     ALL_GPU,
     CACHES,
@@ -24,7 +24,7 @@ from llamahybrid._planning.costs import (
     Layout,
 )
 from llamahybrid._planning.dry_run import LoadRequest, Memory, MemoryUse
-from llamahybrid._planning.fitting import Fitting
+from llamahybrid._planning.fitting import COMMIT_MARGIN, Fitting
 from llamahybrid._planning.machine import Machine
 from llamahybrid._settings.load import DEFAULT_UPLOAD_MIB, LoadSettings
 from llamahybrid._store import measurements
@@ -133,6 +133,11 @@ class Planner:
         return dataclasses.replace(
             settled, is_from_options=choice.is_from_options, is_short_of_commit=short
         )
+
+    def prompt_cache_mib(self, choice: Choice) -> int:
+        in_ram = self.machine.ram.available - choice.needs.host.total
+        spare = min(in_ram, self._fitting.spare_commit(choice.settings) + COMMIT_MARGIN)
+        return prompt_cache.budget_mib(choice.settings, choice.needs, spare)
 
     def _with_disk_tier(self, choice: Choice, size: int) -> Choice:
         # Mapped, the other weights would compete with the experts for the RAM.

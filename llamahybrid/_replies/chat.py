@@ -22,10 +22,8 @@ class Chat:
     def __init__(self, llm: LoadedModel, asked: ReplyRequest, request: ChatRequest) -> None:
         self._session = ChatSession(request.template, request.for_template)
         self._named, self._verbatim = request.names_tool, request.grammar is not None
-        text = self._session.describe()["prompt"]
-        prompt = llm.tokenize(text.encode(), add_bos=True, special=True)
-        facts = self._session.describe(prompt)
-        header = llm.tokenize(facts["generation_prompt"].encode(), add_bos=False, special=True)
+        facts = self._session.facts
+        prompt = llm.tokenize(facts["prompt"].encode(), add_bos=True, special=True)
         stops = StopStrings(facts["stops"], asked.stop, self._session.is_in_answer)
         self._include_usage = asked.include_usage
         sampling = dataclasses.replace(asked.sampling, grammar=request.grammar)
@@ -36,7 +34,7 @@ class Chat:
             stops=stops,
             chat=self._session.handle,
             visible=() if self._verbatim else set(facts["visible_tokens"]),
-            marks=[facts["last_user_message"], len(prompt) - max(1, len(header))],
+            is_chat=True,
         )
         self._n_calls = 0
 
@@ -84,7 +82,7 @@ class Chat:
     def _updates(self, *, streaming: bool) -> Iterator[tuple[list[Json], list[Piece]]]:
         unparsed: list[Piece] = []
         n_parsed = n_unparsed = 0
-        for piece in self.reply.pieces():
+        for piece in self.reply.pieces(streaming=streaming):
             unparsed.append(piece)
             n_unparsed += len(piece.text)
             if streaming and n_unparsed > n_parsed * PARSE_GROWTH:

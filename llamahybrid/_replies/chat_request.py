@@ -78,6 +78,4 @@ class ChatRequest:
 
 def prompt_for(template: Template, messages: list[dict[str, str]]) -> str:
     """Of a plain conversation."""
-    return str(
-        ChatSession(template, ChatRequest(template, messages).for_template).describe()["prompt"]
-    )
+    return str(ChatSession(template, ChatRequest(template, messages).for_template).facts["prompt"])

@@ -57,19 +57,22 @@ class Completion:
         request: ReplyRequest,
         prompt: str | Sequence[int],
         suffix: str | None,
+        *,
+        echo: bool,
+        is_chat: bool = False,
     ) -> None:
-        self._model, self._request, self._prompt = model, request, prompt
-        self.reply = Reply(model, prompt_tokens(model, prompt, suffix), request)
+        self._model, self._request, self._prompt, self._echo = model, request, prompt, echo
+        tokens, scored = prompt_tokens(model, prompt, suffix), echo and request.logprobs is not None
+        self.reply = Reply(model, tokens, request, is_chat=is_chat, scores_prompt=scored)
 
-    def whole(self, *, echo: bool) -> Json:
-        prompt = self._prompt
-        echoed = self.reply.scored_prompt() if echo and self._request.logprobs is not None else []
+    def whole(self) -> Json:
+        prompt, echo = self._prompt, self._echo
+        pieces, echoed = list(self._pieces(streaming=False)), self.reply.scored_prompt()
         if echoed and echoed[0].token == self._model.weights.token_bos() and len(echoed) > 1:
             first = echoed[1].logprobs and dataclasses.replace(
                 echoed[1].logprobs, logprob=None, top=None
             )
             echoed[:2] = [dataclasses.replace(echoed[1], logprobs=first)]
-        pieces = list(self._pieces())
         text = "".join(piece.text for piece in pieces)
         if echo:
             spelled = (
@@ -83,7 +86,7 @@ class Completion:
 
     def chunks(self) -> Generator[Json, None, None]:
         offset = len(self._prompt)
-        for piece in self._pieces():
+        for piece in self._pieces(streaming=True):
             if piece.text or piece.logprobs:
                 yield self._result(piece.text, self._logprobs([piece], offset), None)
             offset += len(piece.text)
@@ -91,8 +94,8 @@ class Completion:
         if self._request.include_usage:
             yield last | {"choices": []} | self.reply.totals
 
-    def _pieces(self) -> Iterator[Piece]:
-        for number, piece in enumerate(self.reply.pieces()):
+    def _pieces(self, *, streaming: bool) -> Iterator[Piece]:
+        for number, piece in enumerate(self.reply.pieces(streaming=streaming)):
             opens_text = number == 0 and len(self._prompt) == 0
             yield (
                 dataclasses.replace(piece, text=piece.text.removeprefix(" "))

@@ -1,7 +1,9 @@
-"""One request, from its prompt's tokens to pieces of text and a reason to finish."""
+"""One request to the engine, from its prompt's tokens to pieces of text and a reason to finish."""
 
 from __future__ import annotations
 
+import collections
+import math
 import time
 import uuid
 import warnings
@@ -10,19 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from llamahybrid._engine.generation import generate, should_stop
-from llamahybrid._engine.sampler import Sampler
-from llamahybrid._engine.sequence import Floats, Logits, shared_prefix
+from llamahybrid._engine.cancellation import check_cancellation
+from llamahybrid._engine.engine import Engine
+from llamahybrid._engine.request import Client, Request
+from llamahybrid._engine.runner import Floats
+from llamahybrid._engine.sampler import Sampler, should_stop
+from llamahybrid._engine.sequence import TokenSequence
 from llamahybrid._llama_cpp.llama import Llama as Stock
-from llamahybrid._native import ffi, issue_warnings, llama
+from llamahybrid._native import bridge, ffi, issue_warnings, llama
 from llamahybrid._replies.request import LoadedModel, ReplyRequest
-from llamahybrid._replies.text import Detokenizer, Logprobs, Piece, StopStrings
+from llamahybrid._replies.text import CONTEXT_TOKENS, Detokenizer, Logprobs, Piece, StopStrings
 
-# Without a template to say where, the next prompt is taken to diverge within this many of the end.
-HEADER_TOKENS = 8
+# While others run the engine, a stream goes this many tokens ahead of its reader, and so stays in their batches.
+LOOKAHEAD = 8
 
 
-class Reply:
+class Reply(Client):
     def __init__(
         self,
         model: LoadedModel,
@@ -32,145 +37,168 @@ class Reply:
         stops: StopStrings | None = None,
         chat: Any = ffi.NULL,
         visible: Container[int] = (),
-        marks: Sequence[int] | None = None,
+        is_chat: bool = False,
+        scores_prompt: bool = False,
     ) -> None:
-        """Checks the request; the model runs in `pieces`."""
-        self._model, self._request = model, request
-        self._sequence = model.sequence
+        """Checks the request; the model runs in `pieces`. Without `chat`, a handler has made its prompt."""
+        self._model, self._engine, self._asked = model, model.engine, request
         self.totals: dict[str, Any] = {}  # usage and timings, once it has finished
-        self.prompt = list(prompt)
-        self._marks = [len(prompt) - HEADER_TOKENS] if marks is None else marks
-        self._version_with_images = self._sequence.version if self._has_images() else None
-
-        self._cache = model.cache if self._version_with_images is None else None
-
-        if (room := (n_ctx := len(model.sequence.tokens)) - len(prompt)) <= 0:
+        if len(prompt) >= (n_ctx := model.engine.runner.n_ctx):
             raise ValueError(f"Requested tokens ({len(prompt)}) exceed context window of {n_ctx}")
-        if self.prompt[:2] == [model.weights.token_bos()] * 2:
+        self._prompt = model.engine.runner.checked(prompt)
+        if self._prompt[:2].tolist() == [model.weights.token_bos()] * 2:
             message = "Detected duplicate leading BOS token in prompt: it is read as you gave it"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        limit = request.max_tokens
-        self.max_tokens = min(int(limit), room) if limit and limit > 0 else room
         self._stops = stops or StopStrings(request.stop)
         self._sampler = Sampler(model.weights, request.sampling, chat)
-        self._speculation = model.speculate(self.max_tokens)
+
+        self._images = model.own_sequence.images_in(self._prompt)
+        self._is_chat, self._cache = is_chat, None if self._images else model.cache
+        if is_chat and not self._images:
+            parser = (
+                ffi.new("struct lh_reply_parser *", bridge.lh_parser_of(chat)) if chat else chat
+            )
+            respelled = model.engine.prompt_cache.respelled(self._prompt, parser)
+            self._prompt = respelled if len(respelled) < n_ctx else self._prompt
+        model.own_sequence.give_way()
+        limit, room = request.max_tokens, n_ctx - len(self._prompt)
+        self._max_tokens = min(int(limit), room) if limit and limit > 0 else room
 
         self.header = {
             "id": f"cmpl-{uuid.uuid4()}",
             "created": int(time.time()),
             "model": request.model_name,
         }
-        self.tokens: list[int] = []
         self.finish_reason = "length"
-        self._detokenizer = Detokenizer(model.detokenize, self.prompt, visible)
-        self._n_reused = 0
-        self._seconds: list[float] = []  # for each token drawn; the first has the prompt's
-        self._since = 0.0
-        self._made: list[Piece] | None = None  # if it was decoded with others
+        self.request: Request | None = None  # once it has started
+        self._detokenizer = Detokenizer(
+            model.detokenize, self._prompt[-CONTEXT_TOKENS:].tolist(), visible
+        )
+        self._tokens: list[int] = []
+        self._unread: collections.deque[Piece] = collections.deque()
+        self._prompt_logprobs: list[Logprobs] | None = [] if scores_prompt else None
+        self._sequence: TokenSequence | None = None  # of its last token
 
-    def pieces(self) -> Iterator[Piece]:
-        if self._made is not None:
-            yield from self._made
-            return
-        sequence = self._sequence
-        if self._version_with_images not in (None, sequence.version):
-            raise RuntimeError("another call has taken this stream's images out of the model")
-        self._since = time.perf_counter()
+    def start(self, *, is_patient: bool = False) -> Request:
         if self._cache:
-            self._cache.restore(self.prompt)
+            self._cache.restore(self._prompt.tolist())
+            self._model.own_sequence.give_way()
         if self._model.verbose:
-            llama.llama_perf_context_reset(sequence.ctx)
-        for token in generate(
-            sequence,
-            self.prompt,
-            self._sampler,
-            self._speculation,
-            max_tokens=self.max_tokens,
-            marks=self._marks,
-        ):
-            self._n_reused = self._n_reused if self._seconds else sequence.n_reused
-            yield from self._add(token, sequence)
-            if self.finish_reason == "stop":
-                break
-            self._since = time.perf_counter()  # the reader's time is not the model's
-        yield from self._finish()
+            llama.llama_perf_context_reset(self._engine.runner.ctx)
+        self.request = Request(
+            self._prompt,
+            self._max_tokens,
+            self,
+            drafting=self._model.drafting,
+            is_chat=self._is_chat,
+            reads_logits=None if self._prompt_logprobs is None else 0,
+            snapshot=self._images,
+        )
+        self.request.is_patient, self._images = is_patient, None
+        self._engine.add(self.request)
+        return self.request
 
-    def start(self, n_reused: int) -> None:
-        """With `next_token`, in place of `pieces`, which then gives what they made."""
-        self._n_reused, self._since, self._made = n_reused, time.perf_counter(), []
+    def pieces(self, *, streaming: bool) -> Iterator[Piece]:
+        request = self.request or self.start()
+        try:
+            while self._unread or not request.has_ended:
+                if self._unread:
+                    yield self._unread.popleft()
+                else:
+                    request.allowance = LOOKAHEAD if streaming else math.inf
+                    self._engine.wait(lambda: request.has_ended or (streaming and self._has_news()))
+        finally:
+            self._engine.cancel(request)
+        check_cancellation()
+        if request.error:
+            raise request.error
+        yield from self._finish(request)
 
-    def next_token(self, logits: Logits) -> int | None:
-        assert self._made is not None
-        self._made += self._add(token := self._sampler.draw(logits), logits)
-        if self.finish_reason != "stop" and len(self.tokens) < self.max_tokens:
-            return token
-        self._made += self._finish()
-        return None
+    def _has_news(self) -> bool:
+        """A possible stop string may hold back more tokens than it was allowed."""
+        return bool(self._unread) or not (self.request and self.request.allowance)
 
-    def _add(self, token: int, logits: Logits) -> list[Piece]:
-        self._seconds.append((now := time.perf_counter()) - self._since)
-        self._since = now
+    def read(self, sequence: TokenSequence, positions: range) -> None:
+        assert self._prompt_logprobs is not None
+        for position in range(positions.start, min(positions.stop, len(self._prompt) - 1)):
+            following = int(self._prompt[position + 1])
+            self._prompt_logprobs.append(self._rank(following, sequence.logits(position)))
+
+    def draw(self, sequence: TokenSequence) -> int:
+        return self._sampler.draw(sequence)
+
+    def add(self, token: int, sequence: TokenSequence) -> bool:
+        self._sequence = sequence
         ends = llama.llama_vocab_is_eog(self._model.weights.vocab, token)
-        if should_stop(self._request.stopping_criteria, logits) or ends:
+        if not (stops := should_stop(self._asked.stopping_criteria, sequence) or ends):
+            self._tokens.append(token)
+            logprobs = (
+                None if self._asked.logprobs is None else self._rank(token, sequence.logits())
+            )
+            self._unread += self._stops.add(Piece(token, self._detokenizer.add(token), logprobs))
+        if stops or self._stops.found:
             self.finish_reason = "stop"
-            return []
-        self.tokens.append(token)
-        logprobs = None if self._request.logprobs is None else self._rank(token, logits.logits())
-        pieces = list(self._stops.add(Piece(token, self._detokenizer.add(token), logprobs)))
-        if self._stops.found:
-            self.finish_reason = "stop"
-        return pieces
+        if self.finish_reason == "stop" or len(self._tokens) == self._max_tokens:
+            del self._sampler  # it is as large as the vocabulary, and a batch keeps its replies
+        return self.finish_reason != "stop"
 
     def scored_prompt(self) -> list[Piece]:
-        """Runs the whole prompt, keeping one batch of logits at a time."""
-        prompt, sequence = self.prompt, self._sequence
-        logprobs = [Logprobs(self._spell(prompt[0]), None, None)]
-
-        def score(positions: range) -> None:
-            followed = (position for position in positions if position + 1 < len(prompt))
-            logprobs.extend(self._rank(prompt[at + 1], sequence.logits(at)) for at in followed)
-
-        sequence.rewind(0)
-        sequence.extend(prompt, "all", score)
+        """After `pieces`; empty unless it `scores_prompt`."""
+        if self._prompt_logprobs is None:
+            return []
+        prompt = self._prompt.tolist()
+        logprobs = [Logprobs(self._spell(prompt[0]), None, None), *self._prompt_logprobs]
         texts = map(Detokenizer(self._model.detokenize).add, prompt)
         return list(map(Piece, prompt, texts, logprobs))
-
-    def _has_images(self) -> bool:
-        n_embedded = self._sequence.embedded_until
-        return 0 < n_embedded <= shared_prefix(self._sequence.tokens, self.prompt)
 
     def _spell(self, token: int) -> bytes:
         return self._model.detokenize([token])
 
     def _rank(self, token: int, logits: Floats) -> Logprobs:
         logprobs = Stock.logits_to_logprobs(logits)
-        count = min(max(int(self._request.logprobs or 0), 0), len(logprobs))
+        count = min(max(int(self._asked.logprobs or 0), 0), len(logprobs))
         best = np.argpartition(-logprobs, count - 1)[:count]
         ranked = sorted(best.tolist(), key=lambda other: -logprobs[other])
         top = [(self._spell(other), float(logprobs[other])) for other in ranked]
         return Logprobs(self._spell(token), float(logprobs[token]), top)
 
-    def _finish(self) -> list[Piece]:
-        del self._sampler  # it is as large as the vocabulary, and a batch keeps its replies
-        n_prompt, n_reply = len(self.prompt), len(self.tokens)
+    def _finish(self, request: Request) -> list[Piece]:
+        n_prompt, n_reply, n_reused = request.n_prompt, len(self._tokens), request.n_reused or 0
         self.totals["usage"] = {
             "prompt_tokens": n_prompt,
             "completion_tokens": n_reply,
             "total_tokens": n_prompt + n_reply,
-            "prompt_tokens_details": {"cached_tokens": self._n_reused},
+            "prompt_tokens_details": {"cached_tokens": n_reused},
         }
-        first, *later = self._seconds
         self.totals["timings"] = {
-            "cache_n": self._n_reused,
-            **_timing("prompt", n_prompt - self._n_reused, first),
-            **_timing("predicted", len(later), sum(later)),
+            "cache_n": n_reused,
+            **_timing("prompt", n_prompt - n_reused, request.prefill_seconds),
+            **_timing("predicted", request.n_drawn - 1, request.decode_seconds),
         }
-        if self._cache:
-            self._cache.store(self.prompt + self.tokens)
+        if self._cache and self._sequence:
+            self._cache.store(self._sequence, self._prompt.tolist() + self._tokens)
         if self._model.verbose:
-            llama.llama_perf_context_print(self._sequence.ctx)
+            llama.llama_perf_context_print(self._engine.runner.ctx)
         issue_warnings()
         return list(self._stops.flush())
+
+
+def run_together(replies: Sequence[Reply], engine: Engine) -> None:
+    """To their ends; `pieces` then gives what they made. Other calls get places between them."""
+    unstarted = collections.deque(replies)
+    running: list[Request] = []
+    try:
+        while unstarted or running:
+            while unstarted and len(running) < engine.n_parallel:
+                running.append(unstarted.popleft().start(is_patient=True))
+            engine.wait(lambda: any(request.has_ended for request in running))
+            check_cancellation()
+            if error := next((request.error for request in running if request.error), None):
+                raise error
+            running[:] = [request for request in running if not request.has_ended]
+    finally:
+        for request in running:
+            engine.cancel(request)
 
 
 def _timing(phase: str, n_tokens: int, seconds: float) -> dict[str, float]:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from llamahybrid._engine.generation import Speculation
+from llamahybrid._engine.engine import Engine
+from llamahybrid._engine.own_sequence import OwnSequence
 from llamahybrid._engine.sequence import TokenSequence
 from llamahybrid._native.model import Model
 from llamahybrid._settings.sampling import SamplingParams
@@ -15,16 +16,17 @@ from llamahybrid._settings.sampling import SamplingParams
 class StateCache(Protocol):
     def restore(self, prompt: Sequence[int]) -> None: ...
 
-    def store(self, tokens: Sequence[int]) -> None: ...
+    def store(self, sequence: TokenSequence, tokens: Sequence[int]) -> None: ...
 
 
 @dataclass(frozen=True)
 class LoadedModel:
     weights: Model
-    sequence: TokenSequence
+    engine: Engine
+    own_sequence: OwnSequence
     tokenize: Callable[..., list[int]]  # a user's tokenizer may stand in for the model's
     detokenize: Callable[..., bytes]
-    speculate: Callable[[int], Speculation]  # for a reply of at most so many tokens
+    drafting: Any  # the call's choice of drafter
     cache: StateCache | None
     spm_infill: bool
     verbose: bool
@@ -39,6 +41,24 @@ class ReplyRequest:
     logprobs: int | None  # how many of the likeliest tokens to give with each
     stopping_criteria: Any
     include_usage: bool
+
+    @classmethod
+    def among(
+        cls, options: Mapping[str, Any], sampling: SamplingParams, usual_name: str
+    ) -> ReplyRequest:
+        """From the arguments of a completion, or of a chat."""
+        logprobs = options["logprobs"]
+        if "top_logprobs" in options:
+            logprobs = (options["top_logprobs"] or 0) if logprobs else None
+        return cls(
+            sampling,
+            usual_name if options["model"] is None else options["model"],
+            options["max_tokens"],
+            stop_strings(options["stop"]),
+            logprobs,
+            options.get("stopping_criteria"),
+            wants_usage(options["stream_options"]),
+        )
 
 
 def stop_strings(stop: Any) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,10 +11,6 @@ from llamahybrid._native.model import Model
 from llamahybrid._replies.text import Piece
 
 Json = dict[str, Any]
-
-MARKER = "<tool_call>"  # of csrc/chat/tool_prelude.cpp
-# A model may have been trained on one of these.
-MARKER_TOKENS = (MARKER, "<|tool_call|>", "[TOOL_CALLS]")
 
 
 def _answer(pointer: Any, failure: str) -> Any:
@@ -46,14 +41,6 @@ class Template:
                 bridge.lh_template_abilities(handle), "cannot try the template"
             )
 
-    @functools.cached_property
-    def marker_tokens(self) -> set[int]:
-        """Those that stand for the prelude's marker."""
-        if not self.abilities["has_tool_prelude"]:
-            return set()
-        spellings = (self.model.tokenize(each.encode(), False, True) for each in MARKER_TOKENS)
-        return {tokens[0] for tokens in spellings if len(tokens) == 1}
-
 
 class ChatSession:
     """The prompt for one reply, and the parser of that reply."""
@@ -63,13 +50,10 @@ class ChatSession:
         with with_native_errors(ValueError):
             if not (handle := bridge.lh_new_chat(template.handle, template.model.pointer, encoded)):
                 raise ValueError("cannot apply the chat template")
-        self.handle = ffi.gc(handle, bridge.lh_free_chat)
-        self._marker_tokens = template.marker_tokens if request["tools"] else set()
-
-    def describe(self, prompt: Sequence[int] = ()) -> Json:
-        with with_native_errors(ValueError):
-            answer = bridge.lh_describe_chat(self.handle, list(prompt), len(prompt))
-            return dict(_answer(answer, "cannot apply the chat template"))
+            self.handle = ffi.gc(handle, bridge.lh_free_chat)
+            self.facts: Json = _answer(
+                bridge.lh_describe_chat(handle), "cannot apply the chat template"
+            )
 
     def is_in_answer(self, said: Sequence[Piece], ending: str) -> bool:
         data = "".join(map(self._spelled, said)).encode()
@@ -77,7 +61,7 @@ class ChatSession:
         return bool(bridge.lh_is_in_answer(self.handle, data, len(data), position))
 
     def _spelled(self, piece: Piece) -> str:
-        return MARKER if piece.token in self._marker_tokens else piece.text
+        return self.facts["marker"] if piece.token in self.facts["marker_tokens"] else piece.text
 
     def add(self, piece: Piece) -> None:
         data = self._spelled(piece).encode()

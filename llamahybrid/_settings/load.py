@@ -86,7 +86,11 @@ class LoadSettings:
     n_ubatch: int | None = row(
         TOKENS, "the most tokens of a batch that are computed at once", "-ub --ubatch-size $UBATCH")
     n_parallel: int | None = row(
-        number(1, 255), "prompts that a batch call decodes together: 16, or 1 where each would take memory")
+        number(1, 255), "how many calls decode together: 16, or 1 where each would take memory of its own")
+    prompt_cache_mib: float | None = row(
+        MIB, "MiB of RAM for the prompt cache; 0 keeps only what is in the context")
+    prompt_cache_disk_mib: float | None = row(
+        MIB, "keep the prompt cache on disk too, within so many MiB, so that it lasts across restarts")
     n_threads: int | None = row(kinds.THREADS, "CPU threads for decoding", "-t --threads $THREADS")
     n_threads_batch: int | None = row(kinds.THREADS, "CPU threads for prefill", "-tb --threads-batch")
     flash_attn: bool | None = row(SWITCH, "use flash attention", "-fa --flash-attn $FLASH_ATTN")

@@ -14,5 +14,9 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("LLAMAHYBRID_CACHE") or user_cache_path("llamahybrid"), name)
 
 
+def prompts_folder() -> Path:
+    return cache_folder("prompts")
+
+
 def clusters_path(head: Tensor, size: int) -> Path:
     return cache_folder("clusters") / f"{head.fingerprint()}-{size}.gguf"

@@ -15,7 +15,7 @@ import llamahybrid
 from llamahybrid import Llama
 from llamahybrid._native import devices
 
-Stock = Llama.__mro__[-2]
+(Stock,) = Llama.__bases__
 METHODS = [
     name for name, _ in inspect.getmembers(Stock, inspect.isroutine) if not name.startswith("_")
 ]

@@ -28,9 +28,9 @@ def runs(monkeypatch):
     """The tokens and rows of every batch that a drafter runs."""
     seen, run = [], Network.run
 
-    def note(self, position, tokens, rows, **options):
+    def note(self, sequence, position, tokens, rows, **options):
         seen.append((tokens, None if rows is None else rows.copy()))
-        run(self, position, tokens, rows, **options)
+        run(self, sequence, position, tokens, rows, **options)
 
     monkeypatch.setattr(Network, "run", note)
     return seen

@@ -84,8 +84,8 @@ def test_a_drafter_that_is_the_model_is_always_right(tiny, load):
 def test_ngram_continues_the_longest_match(load):
     llm = load("qwen3moe", draft="ngram")
     llm.eval([1, 2, 3, 4, 50, 51, 52, 9, 2, 3, 4, 60, 61, 1, 2, 3])
-    assert llm._drafters._own.propose(4, 3) == [50, 51, 52]
-    assert llm._drafters._own.propose(99, 3) == []
+    lookup = llm._drafters.own.proposers[0]
+    assert lookup.propose(None, 4, 3) == [50, 51, 52] and lookup.propose(None, 99, 3) == []
 
 
 def test_auto_takes_the_mtp_block_where_there_is_one(load):

@@ -11,7 +11,7 @@ from support import LLAMA_CPP, drafters
 from support.mappings import mapped_kib
 from support.probe import EXACT, Probe, random_tokens, relative_error
 
-from llamahybrid._engine import parallel
+from llamahybrid._engine.request import Client, Request
 from llamahybrid._formats.files import write_sparse
 from llamahybrid._formats.gguf_facts import read_facts
 from llamahybrid._native import LIBRARY_FOLDER, kernels, llama
@@ -244,33 +244,42 @@ def test_every_architecture_gives_the_same_from_disk(generate):
     assert n_reading > 50 and {k: error for k, error in errors.items() if not error < 2e-3} == {}
 
 
-class Forced:
-    """A job of a batch that is told its tokens, and keeps their logits."""
+class Forced(Client):
+    """It is told its tokens, and keeps their logits."""
 
-    max_tokens = 3
+    def __init__(self):
+        self.found = []
 
-    def __init__(self, prompt):
-        self.prompt, self.found = prompt, []
+    def draw(self, sequence):
+        self.found.append(sequence.logits().copy())
+        return 7
 
-    def start(self, _):
-        pass
 
-    def next_token(self, logits):
-        self.found.append(logits.logits().copy())
-        return 7 if len(self.found) < self.max_tokens else None
+def forced(llm, prompts):
+    """The logits after each prompt and two more tokens."""
+    clients = [Forced() for _ in prompts]
+    requests = [Request(np.intc(p), 3, c) for p, c in zip(prompts, clients, strict=True)]
+    for request in requests:
+        llm._engine.add(request)
+    while not all(request.has_ended for request in requests):
+        llm._engine.step()
+    assert [request.error for request in requests] == [None] * len(prompts)
+    return [client.found[-1] for client in clients]
 
 
 @pytest.mark.extended
-def test_every_architecture_gives_the_same_in_a_batch(generate):
-    errors = {}
+def test_every_architecture_gives_the_same_in_a_batch_and_from_the_prompt_cache(generate):
+    errors, start = {}, list(range(1, 31))
+    prompts = [[*start, *ending] for ending in ([4], [5, 6, 9], [8, 8])] + [start[::-1]]
     for path in generate(".*"):
         with Probe(path, n_ctx=256, n_parallel=2, **EXACT) as llm:
             if not llama.llama_get_memory(llm.ctx):  # a diffusion model or an encoder
                 continue
-            jobs = [Forced([1, 2, 3, *ending]) for ending in ([4], [5, 6, 9], [8, 8])]
-            parallel.decode_together(llm._sequence, jobs)
-            for job in jobs:
-                llm._sequence.prefill([*job.prompt, 7, 7])
-                error = relative_error(job.found[-1], llm._sequence.logits())
+            longer = [*prompts[0], 7, 7, 3]
+            found = forced(llm, prompts) + forced(llm, [longer])
+            for prompt, logits in zip([*prompts, longer], found, strict=True):
+                llm.reset()
+                llm.eval([*prompt, 7, 7])
+                error = relative_error(logits, np.array(llm.eval_logits[0]))
                 errors[path.name] = max(error, errors.get(path.name, 0))
     assert len(errors) > 60 and {k: error for k, error in errors.items() if not error < 2e-3} == {}

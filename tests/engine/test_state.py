@@ -15,7 +15,6 @@ from support.probe import EXACT, random_tokens, relative_error
 from support.scripted import GREEDY, NO_ENDING, Counter, text_of
 
 from llamahybrid import Llama, LlamaDiskCache, LlamaRAMCache, llama_cpp
-from llamahybrid._engine import checkpoints, model_lock
 
 PLAIN = {"max_tokens": 16, **GREEDY, **NO_ENDING}
 both_kinds = pytest.mark.parametrize("model", ["qwen3moe", "qwen35moe"])
@@ -40,15 +39,7 @@ def test_any_series_of_edits_gives_the_logits_of_a_fresh_start(pair, edits):
         llm(prompt, **PLAIN | {"max_tokens": 3})
     fresh.reset()
     fresh.eval(llm._input_ids)
-    assert relative_error(llm._sequence.logits(), fresh._sequence.logits()) < 1e-4
-
-
-def test_checkpoints_are_bounded_and_keep_the_newest(load):
-    llm = load("qwen35moe")
-    for length in range(40, 1000, 40):
-        llm(random_tokens(1000)[:length], max_tokens=2)
-    positions = [checkpoint.position for checkpoint in llm._sequence.checkpoints.kept]
-    assert len(positions) == checkpoints.MAX_KEPT and positions[-3:] == [872, 912, 952]
+    assert relative_error(llm._own.view().logits(), fresh._own.view().logits()) < 1e-4
 
 
 @both_kinds
@@ -112,8 +103,7 @@ def test_streams_may_interleave(model, load):
     ] == expected
 
 
-def test_an_abandoned_stream_does_not_hold_other_threads_for_ever(load, monkeypatch):
-    monkeypatch.setattr(model_lock, "PATIENCE_SECONDS", 0.1)
+def test_an_abandoned_stream_does_not_hold_other_threads(load):
     llm = load("qwen35moe")
     expected = text_of(llm("x", **PLAIN))
     next(abandoned := llm("other", stream=True, **PLAIN))
@@ -122,7 +112,8 @@ def test_an_abandoned_stream_does_not_hold_other_threads_for_ever(load, monkeypa
     abandoned.close()
 
 
-def test_a_handler_may_put_embeddings_into_the_context_as_vision_handlers_do(load):
+@both_kinds
+def test_a_handler_may_put_embeddings_into_the_context_as_vision_handlers_do(model, load):
     def answer(llm, brightness):
         image, positions = (
             np.full((5, 64), brightness, np.float32).cumsum(1) % 1,
@@ -145,12 +136,15 @@ def test_a_handler_may_put_embeddings_into_the_context_as_vision_handlers_do(loa
         llm.eval([3])
         return llm(llm.input_ids[: llm.n_tokens].tolist(), stream=True, **PLAIN)
 
-    llm = load("qwen3moe")
+    llm = load(model)
     assert text_of(answer(llm, 0.1)) == text_of(answer(llm, 0.1)) != text_of(answer(llm, 0.37))
-    next(stream := answer(llm, 0.1))
+    start = [next(stream := answer(llm, 0.1))]
     llm("something else")
-    with pytest.raises(RuntimeError, match="images"):
-        list(stream)
+    assert text_of([*start, *stream]) == text_of(answer(llm, 0.1))
+    # Its stand-ins for the image are ordinary tokens, and must not bring the image back.
+    stand_ins = llm.input_ids[:8].tolist()
+    llm("another text, which moves that one to the prompt cache")
+    assert text_of(llm(stand_ins, **PLAIN)) == text_of(load(model)(stand_ins, **PLAIN))
 
 
 def test_a_cache_of_states_does_not_change_what_a_seed_gives(load):
@@ -170,11 +164,15 @@ def test_a_prompt_that_is_interrupted_leaves_the_cache_right(emulate, load):
     prompt, expected = random_tokens(300), load("qwen3moe")
     emulate(order="mixed")
     llm = load("qwen3moe", moe_cache_mib=0.7, n_batch=64)
-    counter = Counter(llm)
-    with (
-        mock.patch.object(counter, "decoded", side_effect=[None, KeyboardInterrupt]),
-        pytest.raises(KeyboardInterrupt),
-    ):
+    runner, progress = llm._engine.runner, []
+
+    def interrupted(entries, decode=runner.decode):
+        decode(entries)
+        progress.append(llm._engine.prefill_progress())
+        if len(progress) == 2:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(runner, "decode", interrupted), pytest.raises(KeyboardInterrupt):
         llm(prompt)
-    assert (llm._sequence.length, llm._sequence.prompt_length) == (64, 300)
+    assert progress == [(0, 300), (64, 300)] and llm.n_tokens == 64
     assert text_of(llm(prompt[:200], **GREEDY)) == text_of(expected(prompt[:200], **GREEDY))

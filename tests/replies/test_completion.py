@@ -47,7 +47,7 @@ def test_logprobs_are_those_of_the_scores_and_need_no_room_for_them(load):
     llm = load("qwen35moe", logits_all=True, n_batch=32)
     prompt = "The prompt is longer than one batch of tokens."
     logprobs = llm(prompt, logprobs=3, echo=True, **PLAIN)["choices"][0]["logprobs"]
-    assert llm._sequence.scores is None
+    assert llm._own.view().scores is None
     tokens = llm.input_ids[1 : llm.n_tokens]
     expected = llm.logits_to_logprobs(llm.scores[: len(tokens)])[np.arange(len(tokens)), tokens]
     assert logprobs["token_logprobs"][0] is None

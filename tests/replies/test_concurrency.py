@@ -8,24 +8,9 @@ import pytest
 from support.probe import random_tokens
 from support.scripted import GREEDY, NO_ENDING, Counter, message_of, text_of
 
-from llamahybrid._engine.sequence import TokenSequence
-
 PREFIX = random_tokens(40, 99)
 PROMPTS = [random_tokens(3 + 7 * number % 50, number) for number in range(11)]
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-@pytest.fixture
-def batches(monkeypatch):
-    """The sizes of the batches that hold several sequences."""
-    sizes, run = [], TokenSequence.run
-
-    def noting(self, function, *arguments):
-        sizes.extend(arguments[1:])
-        run(self, function, *arguments)
-
-    monkeypatch.setattr(TokenSequence, "run", noting)
-    return sizes
 
 
 def essence(reply):
@@ -44,13 +29,16 @@ def essence(reply):
         ("mtp", {"n_parallel": 4, "moe_cache_mib": 0.7, "moe_ram_mib": 0.5}),
     ],
 )
-def test_a_batch_says_what_a_loop_says(model, settings, prefix, load, emulate, batches):
+def test_a_batch_says_what_a_loop_says(model, settings, prefix, load, emulate):
     if "moe_cache_mib" in settings:
         emulate()
     llm, prompts = load(model, **settings), [prefix + prompt for prompt in PROMPTS]
     options = {"max_tokens": 20, "seed": 5, "stop": ["w1"], "repeat_penalty": 1.3}
-    together = llm.create_completions(prompts, **options)
-    assert len(batches) < sum(reply["usage"]["completion_tokens"] for reply in together) / 2 + 20
+    counter, together = Counter(llm), llm.create_completions(prompts, **options)
+    n_tokens = sum(reply["usage"]["completion_tokens"] for reply in together)
+    assert len(counter.batches) < n_tokens / 2 + 20
+    assert max(map(len, counter.sequences)) == settings.get("n_parallel", len(PROMPTS))
+    llm.reset()
     assert list(map(essence, together)) == [essence(llm(each, **options)) for each in prompts]
     assert {reply["choices"][0]["finish_reason"] for reply in together} == {"stop", "length"}
     assert together[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == len(prefix)
@@ -64,14 +52,15 @@ def test_replies_that_outgrow_the_context_together_take_turns(model, load):
     assert list(map(text_of, together)) == [text_of(llm(each, **options)) for each in PROMPTS[:3]]
 
 
-def test_a_batch_of_chats_takes_grammars_and_logprobs(load, batches):
-    llm = load("qwen-bytes", n_parallel=4)
+def test_a_batch_of_chats_takes_grammars_and_logprobs(load):
+    counter = Counter(llm := load("qwen-bytes", n_parallel=4))
     chats = [[{"role": "user", "content": word}] for word in ("a", "bc", "def")]
     schema = {"type": "json_object", "schema": {"enum": ["yes", "no", "perhaps"]}}
     options = {"response_format": schema, "reasoning_effort": "none", "logprobs": True, **GREEDY}
     together = llm.create_chat_completions(chats, max_tokens=40, **options)
     alone = [llm.create_chat_completion(each, max_tokens=40, **options) for each in chats]
-    assert batches and list(map(message_of, together)) == list(map(message_of, alone))
+    assert max(map(len, counter.sequences)) == 3
+    assert list(map(message_of, together)) == list(map(message_of, alone))
     for replies in zip(together, alone, strict=True):
         first, second = (
             [each["logprob"] for each in reply["choices"][0]["logprobs"]["content"]]
@@ -108,7 +97,7 @@ def test_a_batch_that_must_be_a_loop_says_why(load):
         load("qwen3moe", chat_format="llama-2").create_chat_completions([HELLO] * 2, max_tokens=1)
 
 
-def test_awaited_replies_are_the_same_and_take_turns(load):
+def test_awaited_replies_are_the_same(load):
     llm, options = load("qwen-bytes"), {"max_tokens": 30, **GREEDY, **NO_ENDING}
     expected = (
         message_of(llm.create_chat_completion(HELLO, **options)),
@@ -176,7 +165,7 @@ def test_leaving_a_stream_stops_the_model_and_frees_it(load):
             async for _ in chunks:
                 break
         await asyncio.sleep(0.05)
-        assert llm._lock._claim is None
+        await llm.acreate_completion([2], max_tokens=1)
 
     asyncio.run(main())
-    assert counter.take() == 1
+    assert counter.take() == 2

@@ -77,8 +77,8 @@ def model_with(tmp_path_factory):
 def written(llm, name, tools, arguments):
     """The tokens of a call, as the template shows it in a later prompt."""
     messages = QUESTION + past_call(json.dumps(arguments), "RESULT")
-    request = ChatRequest(llm._own_template(), messages, tools=tools)
-    prompt = ChatSession(request.template, request.for_template).describe()["prompt"]
+    request = ChatRequest(llm._template.get(), messages, tools=tools)
+    prompt = ChatSession(request.template, request.for_template).facts["prompt"]
     _, start, end = TEMPLATES[name]
     turn = prompt[prompt.index(QUESTION[0]["content"]) : prompt.rindex("RESULT")]
     call = turn[turn.index(start) : turn.rindex(end)]

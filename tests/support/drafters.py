@@ -205,8 +205,9 @@ def lora(path, shapes, size):
 
 def drafts_of(llm, prompt, **arguments):
     """What the model was given to verify at each step of a greedy reply."""
-    seen, step = [], llm._sequence.step
-    llm._sequence.step = lambda token, draft: (seen.append(list(draft)), step(token, draft))
+    seen, speculator = [], llm._drafters.speculator
+    propose = speculator.propose
+    speculator.propose = lambda *given: (seen.extend(drafts := propose(*given)), drafts)[1]
     try:
         llm(
             prompt,
@@ -214,7 +215,7 @@ def drafts_of(llm, prompt, **arguments):
             | arguments,
         )
     finally:
-        del llm._sequence.step
+        del speculator.propose
     return [draft for draft in seen if draft]
 
 

@@ -30,17 +30,18 @@ class Counter:
     """`take()` is the number of tokens decoded since it was last called."""
 
     def __init__(self, llm):
-        self.batches = []
-        llm._sequence.followers.append(self)
+        self.batches, self.sequences, runner = [], [], llm._engine.runner
+        decode = runner.decode
 
-    def decoded(self, position, tokens):
-        self.batches.append(len(tokens))
+        def counting(entries):
+            decode(entries)
+            self.batches.append(len(entries))
+            self.sequences.append({entry[1] for entry in entries})
 
-    def rewound(self, position):
-        pass
+        runner.decode = counting
 
     def take(self):
-        count, self.batches = sum(self.batches), []
+        count, self.batches, self.sequences = sum(self.batches), [], []
         return count
 
 

@@ -15,7 +15,7 @@ from support.probe import random_tokens, relative_error
 from devtools import synthetic
 from llamahybrid import DraftConfig, _cli
 from llamahybrid._drafting.source import identify
-from llamahybrid._engine.sequence import TokenSequence
+from llamahybrid._engine.runner import Runner
 from llamahybrid._formats import tensor_data
 from llamahybrid._formats.dlra import Lora
 from llamahybrid._formats.gguf_facts import read_facts
@@ -71,8 +71,8 @@ def test_a_trained_drafter_is_accepted_and_a_lora_mends_a_poor_one(
     )
     draft("train", "-m", counting, "-o", good, "--minutes", 5)
     passes = mock.Mock()
-    run = TokenSequence._run
-    monkeypatch.setattr(TokenSequence, "_run", lambda *arguments: (passes(), run(*arguments))[1])
+    run = Runner.decode
+    monkeypatch.setattr(Runner, "decode", lambda *arguments: (passes(), run(*arguments))[1])
     monkeypatch.setattr(
         devices, "now", lambda: passes.call_count
     )  # a pass of the model takes a second
@@ -132,8 +132,8 @@ def test_llama_cpp_runs_the_exported_file_as_the_trainer_does(with_lora, tiny, l
         draft=DraftConfig(path, drafter_lora_path=tmp_path / "a.dlra" if with_lora else None),
     )
     llm.eval(tokens := random_tokens(50))
-    drafter = llm._drafters._own
-    found = drafter.propose(7, 2)
+    drafter = llm._drafters.own.proposers[0]
+    found = drafter.propose(llm._drafters.source, 7, 2)
     state = torch.from_numpy(drafter.network.states(1).copy())
 
     embeddings = torch.from_numpy(

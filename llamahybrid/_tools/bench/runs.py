@@ -86,8 +86,8 @@ class _Timed(Llama):
 
     def _new_model(self, *, path_model: str, params: Any, verbose: bool) -> Model:
         if (
-            self._settings.moe_ram_mib == 0
-            and sum(self._facts.expert_bytes) > hardware.ram().available
+            self._loader.settings.moe_ram_mib == 0
+            and sum(self._loader.facts.expert_bytes) > hardware.ram().available
         ):
             params.use_extra_bufts = False  # llama.cpp's best is then a plain mapping
         return super()._new_model(path_model=path_model, params=params, verbose=verbose)

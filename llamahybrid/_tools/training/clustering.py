@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from llamahybrid._engine.sequence import Floats
+from llamahybrid._engine.runner import Floats
 from llamahybrid._formats import cluster_file, tensor_data
 from llamahybrid._formats.gguf_facts import Tensor
 from llamahybrid._tools.training.work import Work

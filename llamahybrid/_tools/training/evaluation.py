@@ -45,7 +45,7 @@ def acceptance(
     llm: Llama, prompts: Sequence[Sequence[int]], n_tokens: int, **settings: Any
 ) -> DraftStats:
     """Of drafts of the full length."""
-    llm._drafters.counter.clear()
+    llm._drafters.speculator.counter.clear()
     for prompt in prompts:
         timed_reply(
             llm,

@@ -67,7 +67,7 @@ def sample(files: Sequence[StrPath], seed: int) -> list[Prompt]:
 
 def tokens_of(llm: Llama, prompt: Prompt) -> list[int]:
     if not isinstance(prompt, str):
-        if template := llm._own_template():
+        if template := llm._template.get():
             return list(
                 llm.tokenize(prompt_for(template, prompt).encode(errors="replace"), special=True)
             )

@@ -1,0 +1,97 @@
+"""From a plan to a loaded model and its engine."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from llamahybrid._compat.state_origin import origin_of
+from llamahybrid._drafting.drafters import Drafters
+from llamahybrid._drafting.network import Target
+from llamahybrid._engine.engine import Engine
+from llamahybrid._engine.prompt_cache import PromptCache
+from llamahybrid._engine.runner import Runner
+from llamahybrid._formats.permissions import create_private_folder
+from llamahybrid._native import as_pointer, forking, lib
+from llamahybrid._native.model import Model
+from llamahybrid._planning.dry_run import LoadRequest
+from llamahybrid._planning.plan import Plan, make_plan
+from llamahybrid._store.fingerprints import UNKNOWN
+from llamahybrid._store.folders import prompts_folder
+
+
+class Loader:
+    """llama-cpp-python's constructor calls `new_model` and `new_context`; `finish` follows it."""
+
+    def __init__(self, request: LoadRequest) -> None:
+        self._request, self.facts = request, request.facts
+        planned = None if request.settings.vocab_only else make_plan(request)
+        self.plan = planned.plan if planned else Plan("none", "only the vocabulary is loaded")
+        self.settings = planned.settings if planned else request.settings
+        self._rates = planned.prefill_rates if planned else None
+        self._drafter = planned.drafter if planned else None
+
+    def new_model(self, params: Any) -> Model:
+        return self._request.load_model(params, self.settings, self._drafter, self._rates)
+
+    def new_context(
+        self, model: Model, params: Any, lifetime: contextlib.ExitStack, *, verbose: bool
+    ) -> Any:
+        context = self._request.new_context(model, params, self.settings, self._drafter, verbose)
+        self._thread_pools = lib.lh_attach_thread_pools(
+            as_pointer("struct llama_context", context.ctx)
+        )
+        lifetime.callback(lib.lh_free_thread_pools, self._thread_pools)
+        return context
+
+    def finish(self, context: Any, model_params: Any, lifetime: contextlib.ExitStack) -> None:
+        config, runner = self._request.draft_config, Runner(context)
+        if self._request.drafter and not self._drafter:  # there is no room for it
+            config = dataclasses.replace(config, source=None)
+        target = Target(context, model_params, self._thread_pools, lifetime)
+        self.drafters = drafters = Drafters(self.facts, target, config, self._drafter)
+        if runner.has_memory and not lib.lh_reserve(runner.pointer):
+            raise RuntimeError("cannot make room for the LoRA or the drafter")
+        lib.lh_warn_if_vram_is_full(runner.pointer)
+        self.origin = origin_of(self.facts, self.settings, context)
+        lifetime.callback((cache := self._new_prompt_cache(runner)).close)
+        if drafters.setup:
+            drafters.setup.is_in_prompt_cache = cache.keeps_drafter
+
+        on_gpu = self.plan.placement not in ("cpu", "none")
+        self.engine = Engine(
+            runner, cache, drafters.speculator, n_parallel=self.settings.n_parallel, on_gpu=on_gpu
+        )
+        lifetime.callback(self.engine.flush)
+        has_threads = bool(self.settings.ram_bytes) or cache.is_on_disk
+        self.engine.lock.fork_obstacle = forking.prepare(
+            lifetime, on_gpu=on_gpu, has_readers=has_threads
+        )
+        drafter = str(drafters.source) if drafters.source else None
+        self.plan = dataclasses.replace(self.plan, drafter=drafter, features=drafters.features)
+        del self._request  # which may lead back to the model's subclass, and so keep it alive
+
+    def _new_prompt_cache(self, runner: Runner) -> PromptCache:
+        drafter = self.drafters.context_with_kv
+        if not (self.settings.prompt_cache_disk_mib and runner.has_memory):
+            return PromptCache(runner, drafter)
+        origin = {name: str(value) for name, value in self.origin.items()}
+        if UNKNOWN in (origin["weights"], origin["LoRA"]):
+            message = "prompts are not kept on disk, as the model's file changed while it loaded"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            return PromptCache(runner, drafter)
+        create_private_folder(folder := prompts_folder())
+        return PromptCache(runner, drafter, folder, f"{origin} {drafter and self.drafters.source}")
+
+
+def at_exit(engine: Engine) -> Callable[[], None]:
+    """For a model that the program never closes."""
+
+    def flush() -> None:
+        with contextlib.suppress(RuntimeError), engine.lock.hold():  # it is closed, or forked
+            engine.flush()
+
+    return flush
