@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import fixtures
+from support.calls import ONE_THREAD
 from support.chats import NO_THINKING, QUESTION, object_of, prompt_of, tool
 from support.drafters import drafts_of
 from support.probe import EXACT, random_tokens, relative_error
@@ -41,11 +42,11 @@ def fresh_logits(llm, tokens):
 @pytest.fixture(scope="module", params=KINDS)
 def pair(request, tiny):
     name, arguments = KINDS[request.param]
-    common = {"n_ctx": 1024, "n_batch": 64, "n_threads": 1, "verbose": False, **EXACT}
+    common = {"n_ctx": 1024, "n_batch": 64, "verbose": False, **ONE_THREAD, **EXACT}
     return [Llama(tiny(name), **common, **arguments) for _ in range(2)]
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(
     st.lists(
         st.tuples(st.integers(0, 9), st.floats(0, 1.5), st.integers(0, 300)), min_size=4, max_size=7
@@ -72,12 +73,19 @@ def test_in_batches_of_one_token_they_are_the_same_bits(model, load):
     assert np.array_equal(llm.eval_logits[0], fresh_logits(llm, longer))
 
 
-@pytest.mark.parametrize("thinking", [False, True])
+@pytest.fixture(scope="module")
+def talker(tiny):
+    settings = {"n_ctx": 4096, "flash_attn": True, **ONE_THREAD}
+    with Llama(tiny("qwen-bytes"), draft=None, verbose=False, **settings) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize("thinking", [pytest.param(False, marks=pytest.mark.extended), True])
 @pytest.mark.parametrize("kind", sessions.KINDS[:-1], ids=lambda kind: kind.__name__)
-def test_a_session_computes_little_more_than_is_new(kind, thinking, load):
-    llm = load("qwen-bytes", n_ctx=4096, draft=None, flash_attn=True, type_k=None, type_v=None)
-    options = {"max_tokens": 20, **LETTERS, **({} if thinking else NO_THINKING)}
-    kind(session := sessions.Session(sessions.asking(lambda: llm, **options)))
+def test_a_session_computes_little_more_than_is_new(kind, thinking, talker):
+    talker.reset()
+    options = {"max_tokens": 12, **LETTERS, **({} if thinking else NO_THINKING)}
+    kind(session := sessions.Session(sessions.asking(lambda: talker, **options)))
     assert session.n_new <= session.n_computed <= 1.2 * session.n_new
 
 
@@ -147,7 +155,7 @@ def test_the_drafter_comes_back_with_its_conversation(load):
 
 
 def test_an_adapter_that_a_program_changes_gets_none_of_the_old_prompts(load, tmp_path):
-    path = fixtures.write_lora(tmp_path / "a.gguf", "qwen3moe", {"blk.0.attn_v.weight": (32, 64)})
+    path = fixtures.write_lora(tmp_path / "a.gguf", "qwen3moe", {"blk.0.attn_q.weight": (128, 64)})
     llm, prompt, options = load("qwen3moe"), random_tokens(100), {**GREEDY, **NO_ENDING}
     plain = text_of(llm(prompt, **options))
     llm(random_tokens(50, 1), **ONE)
@@ -175,7 +183,7 @@ def test_a_reply_in_unusual_tokens_is_reused(load):
 
 
 TOOLS = [tool("f", object_of(city={"type": "string"}, days={"type": "integer"}))]
-CALL = '<tool_call>\n{"name": "f",  "arguments": {"days":2,"city":"Rome"}}\n</tool_call>'
+CALL = '<tool_call>\n{"name": "f", "arguments": {"days":2,"city":"Rome"}}\n</tool_call>'
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_a_session_that_restarts_at_every_turn_computes_little_more_than_is_new(
 
 
 def test_other_weights_or_settings_find_nothing(ask, tiny, tmp_path):
-    lora = fixtures.write_lora(tmp_path / "a.gguf", "qwen3moe", {"blk.0.attn_v.weight": (32, 64)})
+    lora = fixtures.write_lora(tmp_path / "a.gguf", "qwen3moe", {"blk.0.attn_q.weight": (128, 64)})
     tuned = bytearray(tiny("qwen3moe").read_bytes())
     tuned[-1000] ^= 1
     (tmp_path / "tuned.gguf").write_bytes(tuned)

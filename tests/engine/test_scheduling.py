@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import gc
 import threading
 import weakref
@@ -10,6 +11,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import drafters
+from support.calls import ONE_THREAD
 from support.drafters import knowing
 from support.probe import EXACT, random_tokens
 from support.scripted import GREEDY, NO_ENDING, Counter, text_of
@@ -20,6 +22,11 @@ PLAIN = {**GREEDY, **NO_ENDING}
 PROMPTS = [random_tokens(20 + 9 * number, number) for number in range(4)]
 FIXED = {"adaptive": False, "mtp_min_output_tokens": None}
 both_kinds = pytest.mark.parametrize("model", ["qwen3moe", "qwen35moe"])
+
+
+@pytest.fixture
+def load(load):
+    return functools.partial(load, **ONE_THREAD)
 
 
 def together(llm, calls):

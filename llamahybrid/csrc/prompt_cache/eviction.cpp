@@ -9,6 +9,7 @@ namespace lh {
 namespace {
 
 constexpr double EDIT_CHANCE = 0.25; // that a prompt parts from the last turn, against going on after it
+constexpr double TURNS_AHEAD = 16;   // without the end of the running conversation, each of them would read its tokens again
 
 struct Checkpoint {
     const Piece * piece;
@@ -38,11 +39,11 @@ const Piece * kv_for(const Piece & checkpoint, const Siblings & siblings) {
 
 // The end of a conversation is nearly sure to be used, and so is a place that several have gone on from.
 // Otherwise the chance falls with the distance from the end, which leaves checkpoints ever farther apart.
-double tokens_per_byte(const Checkpoint & checkpoint, const Checkpoint * before) {
+double tokens_per_byte(const Checkpoint & checkpoint, const Checkpoint * before, double age) {
     const Piece & piece = *checkpoint.piece;
     const double n_saved = piece.end() - (before ? before->piece->end() : 0);
     if (checkpoint.next == INT_MAX) { // the keys and values since the checkpoint before would go with it
-        return n_saved / double(piece.size() + checkpoint.kv_bytes - (before ? before->kv_bytes : 0));
+        return (age < 2 ? TURNS_AHEAD : 1) * n_saved / double(piece.size() + checkpoint.kv_bytes - (before ? before->kv_bytes : 0));
     }
     const double edited = EDIT_CHANCE * (checkpoint.next - piece.end()) / (checkpoint.farthest - piece.end());
     return std::max(edited, 1 - 1.0 / std::max(1, piece.n_uses)) * n_saved / double(piece.size());
@@ -95,7 +96,7 @@ const Piece * least_valuable(const PieceTree & tree, double now) {
             before->next = std::min(before->next, each->piece->end());
             before->farthest = std::max({ before->farthest, each->farthest, each->piece->end() });
         }
-        consider(*each->piece, tokens_per_byte(*each, before));
+        consider(*each->piece, tokens_per_byte(*each, before, age(*each->piece)));
     }
     for (const Piece * block : blocks) {
         if (!needed.count(block)) {

@@ -210,6 +210,9 @@ int PromptCache::try_to_restore(const lh_sequence & text, int most, Live & live,
     for (int start = n_kept / BLOCK * BLOCK; needs_blocks && start < end; start += BLOCK) {
         const auto block = payload_of(known.blocks[start / BLOCK].piece);
         if (!block) {
+            while ((start += BLOCK) < end) { // the others are checked too, so that this prompt replaces all that are damaged
+                payload_of(known.blocks[start / BLOCK].piece);
+            }
             return DAMAGED;
         }
         if (!memory_.append_block(text.id, start, *block)) {
