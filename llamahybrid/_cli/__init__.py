@@ -94,11 +94,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"llamahybrid {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see COMMAND --help")
-    args = parser.parse_args(argv)
-    if (
-        args.command == "run"
-    ):  # the program's own warnings and errors are shown as Python shows them
-        importlib.import_module(f"{__name__}.run").main(args.arguments)
+    words = list(sys.argv[1:] if argv is None else argv)
+    command = parser.parse_args(words[:1]).command  # the other words are that command's to judge
+    if command == "run":  # the program's own warnings and errors are shown as Python shows them
+        importlib.import_module(f"{__name__}.run").main(words[1:])
         return
-    with reporting_errors(args.command):
-        importlib.import_module(f"{__name__}.{args.command}").main(args.arguments)
+    with reporting_errors(command):
+        importlib.import_module(f"{__name__}.{command}").main(words[1:])

@@ -20,10 +20,11 @@ constexpr int INTERVAL = 2048, MOST_INTERVALS = 16;
 std::vector<int> ends_of_turns(const llama_vocab * vocab, const Token * prompt, int n_tokens) {
     std::vector<int> after_end, after_control;
     const bool has_text = llama_vocab_type(vocab) != LLAMA_VOCAB_TYPE_NONE;
+    const auto is_control = [&](int at) { return at < n_tokens && prompt[at] >= 0 && llama_vocab_is_control(vocab, prompt[at]); };
     for (int at = LEAST_GAIN; has_text && at < n_tokens; ++at) {
         if (prompt[at] >= 0 && llama_vocab_is_eog(vocab, prompt[at])) {
-            after_end.push_back(at + 1);
-        } else if (prompt[at] >= 0 && llama_vocab_is_control(vocab, prompt[at])) {
+            after_end.push_back(!is_control(at + 1) && is_control(at + 2) ? at + 2 : at + 1); // with its newline
+        } else if (is_control(at)) {
             after_control.push_back(at + 1);
         }
     }
