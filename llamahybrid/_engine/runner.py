@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 from collections.abc import Callable, Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,7 @@ class Runner:
         )
         self.shares_cells = bool(params.kv_unified) or params.n_seq_max == 1
         self.has_logits = False
+        self._thread: ThreadPoolExecutor | None = None
         self.before_next_batch: list[Callable[[], None]] = []
         # Frees cells that are not these sequences', and says whether there were any.
         self.make_room: Callable[[Collection[int]], bool] = lambda _: False
@@ -82,10 +85,27 @@ class Runner:
     def decode(self, entries: Sequence[Entry]) -> None:
         self.end_batch()
         self.has_logits, array = False, ffi.new("struct lh_entry[]", entries)
-        while not self._try_to_decode(array):
+        while not self._on_steady_thread(array):
             if not self.make_room({entry[1] for entry in entries}):
                 raise ContextFullError("the KV cache has no room for this batch")
         self.has_logits = any(entry[3] for entry in reversed(entries))
+
+    def keep_to_one_thread(self, *, wanted: bool) -> None:
+        """OpenMP starts a team for each thread that decodes, and changing teams at every token is slow."""
+        if wanted and not self._thread:
+            self._thread = ThreadPoolExecutor(1, "llamahybrid-decode")
+        elif self._thread and not wanted:
+            self._thread.shutdown()
+            self._thread = None
+
+    def _on_steady_thread(self, entries: Any) -> bool:
+        if not self._thread:
+            return self._try_to_decode(entries)
+        result = self._thread.submit(self._try_to_decode, entries)
+        try:
+            return result.result()
+        finally:
+            concurrent.futures.wait([result])  # after a Ctrl+C too, as it is using the context
 
     def _try_to_decode(self, entries: Any) -> bool:
         with with_native_errors(RuntimeError):
