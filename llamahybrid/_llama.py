@@ -338,7 +338,7 @@ class Llama(Stock):  # type: ignore[misc]
         with self._engine.lock.hold():
             completion = self._completion(options, self._loaded(draft))
             self._handlers.note_totals(completion.reply.header["id"], completion.reply.totals)
-            return self._engine.lock.stream(completion.chunks()) if stream else completion.whole()
+            return completion.chunks() if stream else completion.whole()
 
     if TYPE_CHECKING:
         __call__ = create_completion
@@ -425,7 +425,7 @@ class Llama(Stock):  # type: ignore[misc]
                 tidied = for_handler(self._model, self.chat_handler, self.chat_format, options)
                 return self._handlers.chat(self, tidied)
             chat = self._chat(template, options, self._loaded(draft))
-            return self._engine.lock.stream(chat.chunks()) if stream else chat.whole()
+            return chat.chunks() if stream else chat.whole()
 
     def create_completions(
         self, prompts: Iterable[str | Sequence[int]], **options: Unpack[CompletionOptions]

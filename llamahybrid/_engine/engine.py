@@ -102,7 +102,6 @@ class Engine:
             self.start(request, sequence)
         active = {each: bool(each.n_drawn) for each in self.scheduler.running if each.is_wanted}
         # Logits may be left: of a draft whose reader had paused, or of a prompt that `eval` has run.
-        self.runner.keep_to_one_thread(wanted=sum(not each.is_patient for each in active) > 1)
         drawn = self._draw(list(active)) or self._advance(list(active))
         seconds = time.perf_counter() - started
         for request, was_decoding in active.items():
@@ -110,6 +109,10 @@ class Engine:
                 request.decode_seconds += seconds
             else:
                 request.prefill_seconds += seconds
+        callers = {
+            each.is_patient or each for each in active if not each.has_ended
+        }  # a batch is one
+        self.runner.keep_to_one_thread(wanted=len(callers) > 1)
         return drawn
 
     def _advance(self, requests: list[Request]) -> Drawn:

@@ -168,7 +168,7 @@ def make_plan(request: LoadRequest, machine: Machine | None = None) -> Planned:
     }
     settings = settings.with_defaults(prompt_cache_mib=planner.prompt_cache_mib(choice))
     memory["host"] = _in_mib(
-        choice.needs.host, 0, machine.ram.available, prompt_cache.ram_bytes(settings)
+        choice.needs.host, 0, machine.ram.available, prompt_cache.ram_bytes(settings, choice.needs)
     )
     reason = choice.reason
     if on_disk:

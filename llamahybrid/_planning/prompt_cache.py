@@ -9,7 +9,7 @@ from llamahybrid._planning.costs import MIB
 from llamahybrid._planning.dry_run import MemoryUse
 from llamahybrid._settings.load import LoadSettings
 
-# One conversation needs its system prompt's, its last turn's, and the one that is being taken.
+# One conversation needs those after its system prompt, and before and after its last message.
 LEAST_CHECKPOINTS, LEAST_MIB = 3, 16
 ENOUGH_CONTEXTS, ENOUGH_CHECKPOINTS, MOST_MIB = 4, 24, 8192
 SHARE_OF_SPARE_RAM = 0.5
@@ -24,9 +24,10 @@ def budget_mib(settings: LoadSettings, needs: MemoryUse, spare_ram: float) -> in
     return math.ceil(max(least, min(wanted, room)) / MIB)
 
 
-def ram_bytes(settings: LoadSettings) -> int:
-    """The most that it takes."""
-    return math.ceil((settings.prompt_cache_mib or 0) * MIB) + _unwritten_bytes(settings)
+def ram_bytes(settings: LoadSettings, needs: MemoryUse) -> int:
+    """The most that it takes: a new checkpoint is copied before another makes room for it."""
+    budget = math.ceil((settings.prompt_cache_mib or 0) * MIB)
+    return budget and budget + needs.checkpoint_bytes + _unwritten_bytes(settings)
 
 
 def _unwritten_bytes(settings: LoadSettings) -> int:

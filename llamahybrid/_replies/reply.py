@@ -99,20 +99,26 @@ class Reply(Client):
         return self.request
 
     def pieces(self, *, streaming: bool) -> Iterator[Piece]:
-        request = self.request or self.start()
+        """Its reader takes the model's lock only to wait, so it never falls behind others' steps."""
+        lock = self._engine.lock
+        with lock.hold():
+            request = self.request or self.start()
+            request.allowance = LOOKAHEAD
         try:
-            while self._unread or not request.has_ended:
+            while not request.has_ended or self._unread:
                 if self._unread:
                     yield self._unread.popleft()
-                else:
-                    request.allowance = LOOKAHEAD if streaming else math.inf
+                    continue
+                request.allowance = LOOKAHEAD if streaming else math.inf
+                with lock.hold():
                     self._engine.wait(lambda: request.has_ended or (streaming and self._has_news()))
         finally:
             self._engine.cancel(request)
-        check_cancellation()
-        if request.error:
-            raise request.error
-        yield from self._finish(request)
+        with lock.hold():
+            if request.error:
+                raise request.error
+            last = self._finish(request)
+        yield from last
 
     def _has_news(self) -> bool:
         """A possible stop string may hold back more tokens than it was allowed."""

@@ -46,7 +46,7 @@ def pair(request, tiny):
     return [Llama(tiny(name), **common, **arguments) for _ in range(2)]
 
 
-@settings(max_examples=6)
+@settings(max_examples=10)
 @given(
     st.lists(
         st.tuples(st.integers(0, 9), st.floats(0, 1.5), st.integers(0, 300)), min_size=4, max_size=7

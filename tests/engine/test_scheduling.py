@@ -158,6 +158,14 @@ def test_streams_that_nobody_reads_hold_nobody_up_and_go_on_later(model, load):
     assert [text_of([a, *b]) for a, b in zip(starts, streams, strict=True)] == expected[1:]
 
 
+def test_a_stream_gives_what_it_has_while_another_call_has_the_model(load):
+    llm = load("qwen3moe", draft=DraftConfig(lambda _: [97] * 3, n_max=3, **FIXED))
+    stream = llm([1], stream=True, logit_bias={97: 100})
+    assert text_of([next(stream), next(stream)]) == "aa"
+    with llm._engine.lock.hold(), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert text_of([pool.submit(next, stream).result(30) for _ in range(3)]) == "aaa"
+
+
 def test_chats_through_a_chat_format_decode_together(load):
     counter = Counter(llm := load("qwen3moe", chat_format="llama-2"))
     running = threading.Thread(

@@ -1,4 +1,4 @@
-"""Prefix reuse, checkpoints, saved states, and sharing one model."""
+"""Saved states, and sharing one model."""
 
 import concurrent.futures
 import ctypes
@@ -8,38 +8,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import SAMPLES
-from support.probe import EXACT, random_tokens, relative_error
+from support.probe import random_tokens
 from support.scripted import GREEDY, NO_ENDING, Counter, text_of
 
-from llamahybrid import Llama, LlamaDiskCache, LlamaRAMCache, llama_cpp
+from llamahybrid import LlamaDiskCache, LlamaRAMCache, llama_cpp
 
 PLAIN = {"max_tokens": 16, **GREEDY, **NO_ENDING}
 both_kinds = pytest.mark.parametrize("model", ["qwen3moe", "qwen35moe"])
-
-
-@pytest.fixture(
-    scope="module", params=[("qwen3moe", {}), ("qwen35moe", {}), ("gpt-oss", {"swa_full": False})]
-)
-def pair(request, tiny):
-    name, arguments = request.param
-    return [
-        Llama(tiny(name), n_ctx=1024, n_batch=32, verbose=False, **EXACT, **arguments)
-        for _ in range(2)
-    ]
-
-
-@given(st.lists(st.tuples(st.floats(0, 1), st.integers(0, 300)), min_size=2, max_size=4))
-def test_any_series_of_edits_gives_the_logits_of_a_fresh_start(pair, edits):
-    (llm, fresh), prompt = pair, [1]
-    for number, (kept, added) in enumerate(edits):
-        prompt = (prompt[: 1 + int(kept * len(prompt))] + random_tokens(added, number))[:900]
-        llm(prompt, **PLAIN | {"max_tokens": 3})
-    fresh.reset()
-    fresh.eval(llm._input_ids)
-    assert relative_error(llm._own.view().logits(), fresh._own.view().logits()) < 1e-4
 
 
 @both_kinds

@@ -257,12 +257,26 @@ def test_unusable_text_is_named(name, content, message, tmp_path):
 
 @pytest.mark.parametrize("architecture", ["qwen3moe", "merged", "scaled", "gpt-oss"])
 def test_the_writer_records_what_the_model_gives(architecture, tiny, load):
-    tokens = random_tokens(40)
-    with writer.Writer(str(tiny(architecture)), [1], verbose=False) as recording:
-        text = writer._Text(tokens, 1)
-        recording._run([(0, text, at) for at in range(len(tokens))])
+    rng, opening = np.random.default_rng(0), random_tokens(20)
+
+    def written(prompts, earlier=None):
+        texts = [writer.Text(list(prompt), 1, [1], rng) for prompt in prompts]
+        for request in (requests := [text.request(earlier) for text in texts]):
+            request.allowance = 4
+            recording._engine.add(request)
+        while any(request.is_wanted for request in requests):
+            recording._engine.step()
+        assert [request.error for request in requests] == [None] * len(prompts)
+        return texts
+
     llm = load(architecture, logits_all=True, flash_attn=True)
-    llm.eval(tokens)
-    sample = text.sample()
-    expected = np.take_along_axis(llm.scores[: len(tokens)], sample.top_tokens, 1)
-    assert relative_error(sample.top_logits, expected) < 2e-3
+    with writer.Writer(str(tiny(architecture)), [1], verbose=False) as recording:
+        (first,) = written([opening])
+        for text in written([opening + random_tokens(n, n) for n in (9, 5, 9)], first):
+            sample = text.sample()
+            llm.reset()
+            llm.eval(sample.tokens)
+            expected = np.take_along_axis(llm.scores[: llm.n_tokens], sample.top_tokens, 1)
+            assert relative_error(sample.top_logits, expected) < 2e-3
+            alone = written([sample.tokens])[0].sample().layer_inputs[: llm.n_tokens]
+            assert relative_error(np.float32(sample.layer_inputs), np.float32(alone)) < 2e-3
