@@ -2,6 +2,7 @@
 
 #include "chat/fields.hpp"
 #include "chat/results.hpp"
+#include "chat/shown_schema.hpp"
 #include "grammar/schema.hpp"
 
 namespace lh {
@@ -190,6 +191,7 @@ std::string tidy_chat_request(Json & body) {
     }
     const std::string named = resolve_tool_choice(body);
     check_schemas(body, named);
+    show_schema(body);
     return named;
 }
 
