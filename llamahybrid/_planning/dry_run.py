@@ -68,6 +68,8 @@ class LoadRequest:
     drafter: Source | None
     prepare_context: Callable[[Any], None] = lambda _: None
     other_files: Sequence[str] = ()  # that go to the GPU whole
+    encoder_bytes: int = 0  # of our own encoder for images
+    encoder_on_gpu: bool = False
 
     def load_model(
         self,
@@ -128,6 +130,7 @@ class _DryRun(Stock):  # type: ignore[misc]
         extras[0] += sum(
             Path(path).stat().st_size for path in self._request.other_files if Path(path).is_file()
         )
+        extras[0 if self._request.encoder_on_gpu else -1] += self._request.encoder_bytes
         *gpus, host = (
             Memory(own.weights, own.context, own.compute, extra)
             for own, extra in zip(self._by_device(context), extras, strict=True)

@@ -382,6 +382,9 @@ LH_BRIDGE_API const char * lh_schema_grammar(const char * schema);
 // Whether that grammar holds all that the schema asks.
 LH_BRIDGE_API bool lh_check_schema(const char * schema, const char * name);
 
+// The bytes that a vision file's encoder takes with its largest image, by a dry run; 0 if it cannot be loaded.
+LH_BRIDGE_API size_t lh_encoder_size(const char * path);
+
 // `chat`, if not null, adds its grammar.
 LH_BRIDGE_API struct lh_sampler * lh_new_sampler(const struct llama_model * model, const char * settings, const struct lh_chat * chat);
 LH_BRIDGE_API void lh_free_sampler(struct lh_sampler * sampler);
