@@ -42,7 +42,8 @@ class Proposer:
         pass
 
     def history(self, token: int) -> Tokens:
-        return np.append(self.sequence.tokens[: self.sequence.length], np.intc(token))
+        """An image's positions read as token 0."""
+        return np.append(self.sequence.tokens[: self.sequence.length].clip(0), np.intc(token))
 
 
 class Ngram(Proposer):

@@ -119,9 +119,8 @@ class Network:
         place = {"sequence": sequence, "position": position, "encode": encode}
         batch = ffi.new("struct lh_batch *", place)
         if tokens is not None:
-            batch.tokens = kept_tokens = ffi.from_buffer(
-                "int32_t[]", np.ascontiguousarray(tokens, np.int32)
-            )
+            known = np.asarray(tokens, np.int32).clip(0)  # an image's positions are negative
+            batch.tokens = kept_tokens = ffi.from_buffer("int32_t[]", known)
             batch.n_entries = len(kept_tokens)
         if rows is not None:
             batch.rows = _kept_rows = ffi.from_buffer(

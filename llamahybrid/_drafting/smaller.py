@@ -47,7 +47,8 @@ class SmallerModel(Neural):
         position, shares_after = len(history) - 1, self.setup.shares_kv_after
         shared = min(shared_prefix(self._held, history), position)
         is_far_behind = position - shared > max(2, position * WORTH_COPYING)
-        if shares_after is not None and position > shares_after and is_far_behind:
+        is_text = self.sequence.tokens[:position].min(initial=0) >= 0  # so a cell is a position
+        if shares_after is not None and position > shares_after and is_far_behind and is_text:
             self._take_targets_memory(history[:position])
         else:
             self._rewind(shared)
