@@ -44,9 +44,9 @@ def own_costs(model: str) -> Iterator[float]:
     llm = Llama(model, n_ctx=8448, n_threads=1, verbose=False)
     decode, in_model = llm._engine.runner._try_to_decode, [0.0]
 
-    def timed_decode(entries: Any) -> bool:
+    def timed_decode(run: Any) -> bool:
         start = time.perf_counter()
-        is_done = decode(entries)
+        is_done = decode(run)
         in_model[0] = time.perf_counter() - start
         return is_done
 

@@ -93,6 +93,7 @@ class Engine:
             self.scheduler.start(request, sequence)
             if is_new and (client := request.client):
                 client.started(sequence)
+                request.report_progress(sequence.length)
 
     def step(self) -> Drawn:
         """Runs a token, with its draft, or a piece of the prompt, for each request that has room."""
@@ -139,7 +140,25 @@ class Engine:
             started = devices.now()
         if tokens:
             self._drafter.verified(None if prompts else seconds)
+        at_images = (each for each in prefilling if each not in prompts and _is_at_image(each))
+        if reader := next(at_images, None):  # one a step, as others wait for it
+            drawn |= self._read_image(reader, tokens)
         return drawn
+
+    def _read_image(self, request: Request, decoding: Batch) -> Drawn:
+        """With the text after it, as a sequence cannot rest at an image's end."""
+        with _failing(request):
+            try:
+                while (sequence := request.sequence) and _is_at_image(request):
+                    tile = request.tiles[start := sequence.length]
+                    sequence.add_tile(tile, request.tokens[start : start + tile.n_positions])
+                    request.turn -= tile.n_cells * TURN_PER_PROMPT_TOKEN
+            except ContextFullError:
+                if not (sequence and self.runner.make_room([sequence.id])):
+                    raise
+                return {}  # the next step tries again
+            self._run(self._prefill_chunks([request], decoding, least=1))
+        return self._draw([request])
 
     def _decode_chunks(self, requests: list[Request]) -> Batch:
         if not requests:
@@ -154,8 +173,8 @@ class Engine:
             if request.sequence and request.is_wanted
         }
 
-    def _prefill_chunks(self, requests: list[Request], decoding: Batch) -> Batch:
-        """The shortest prompts come first."""
+    def _prefill_chunks(self, requests: list[Request], decoding: Batch, least: int = 0) -> Batch:
+        """The shortest prompts come first. A chunk ends before an image."""
         sequences = {request: request.sequence for request in requests if request.sequence}
         every_logit = any(
             request.reads_logits is not None or sequence.scores is not None
@@ -165,10 +184,12 @@ class Engine:
         room -= sum(len(chunk.tokens) for chunk in decoding.values())
         if not all(request.is_patient for request in decoding):
             room = min(room, self._piece)
+        room = max(room, least)
         chunks: Batch = {}
         for request in sorted(sequences, key=lambda each: each.length - sequences[each].length):
             start = (sequence := sequences[request]).length
-            if (end := min(request.length, start + room, sequence.next_checkpoint())) > start:
+            text_end = min((at for at in request.tiles if at >= start), default=request.length)
+            if (end := min(text_end, start + room, sequence.next_checkpoint())) > start:
                 tokens = request.tokens[start:end].tolist()
                 chunks[request] = Chunk(sequence, tokens, _outputs(request, start, end))
                 room -= end - start
@@ -205,6 +226,7 @@ class Engine:
                 if not request.n_drawn or sequence.length < request.length:
                     request.turn -= len(tokens) * TURN_PER_PROMPT_TOKEN
                     sequence.prefilled()
+                    request.report_progress(sequence.length)
 
     def _draw(self, requests: list[Request]) -> Drawn:
         drawn: Drawn = {}
@@ -239,13 +261,6 @@ class Engine:
         request.end()
         self.scheduler.release(request)
 
-    def prefill_progress(self) -> tuple[int, int] | None:
-        """Of a prompt that is being read: its tokens so far, and in all. It needs no lock."""
-        for request, sequence in list(self.scheduler.running.items()):
-            if request.is_wanted and sequence.length < request.n_prompt:
-                return sequence.length, request.n_prompt
-        return None
-
     def empty_context(self, *, but: Collection[TokenSequence] = ()) -> None:
         """For work that takes all of llama.cpp's memory. Running requests go on afterwards."""
         self.scheduler.vacate([each for each in self.scheduler.sequences if each not in but])
@@ -260,6 +275,10 @@ class Engine:
         """Writes to disk what the prompt cache has not written yet."""
         for sequence in self.scheduler.sequences if self.prompt_cache.is_on_disk else ():
             sequence.store(waits_for_disk=True)
+
+
+def _is_at_image(request: Request) -> bool:
+    return bool(request.is_wanted and request.sequence and request.sequence.length in request.tiles)
 
 
 def _outputs(request: Request, start: int, end: int) -> Outputs:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -85,10 +86,18 @@ class Runner:
     def decode(self, entries: Sequence[Entry]) -> None:
         self.end_batch()
         self.has_logits, array = False, ffi.new("struct lh_entry[]", entries)
-        while not self._on_steady_thread(array):
+        run = functools.partial(lib.lh_run_entries, self.pointer, array, len(array))
+        while not self._on_steady_thread(run):
             if not self.make_room({entry[1] for entry in entries}):
                 raise ContextFullError("the KV cache has no room for this batch")
         self.has_logits = any(entry[3] for entry in reversed(entries))
+
+    def decode_with(self, run: Callable[[], int]) -> None:
+        """For batches that llama.cpp makes itself, and that give no logits. `run` returns the status."""
+        self.end_batch()
+        self.has_logits = False
+        if not self._on_steady_thread(run):
+            raise ContextFullError("the KV cache has no room for this image")
 
     def keep_to_one_thread(self, *, wanted: bool) -> None:
         """OpenMP starts a team for each thread that decodes, and changing teams at every token is slow."""
@@ -98,18 +107,18 @@ class Runner:
             self._thread.shutdown()
             self._thread = None
 
-    def _on_steady_thread(self, entries: Any) -> bool:
+    def _on_steady_thread(self, run: Callable[[], int]) -> bool:
         if not self._thread:
-            return self._try_to_decode(entries)
-        result = self._thread.submit(self._try_to_decode, entries)
+            return self._try_to_decode(run)
+        result = self._thread.submit(self._try_to_decode, run)
         try:
             return result.result()
         finally:
             concurrent.futures.wait([result])  # after a Ctrl+C too, as it is using the context
 
-    def _try_to_decode(self, entries: Any) -> bool:
+    def _try_to_decode(self, run: Callable[[], int]) -> bool:
         with with_native_errors(RuntimeError):
-            if (status := lib.lh_run_entries(self.pointer, entries, len(entries))) in (0, NO_ROOM):
+            if (status := run()) in (0, NO_ROOM):
                 return not status
             if failure := text(lib.lh_disk_failure(self.pointer)):
                 raise OSError(failure)

@@ -158,7 +158,8 @@ class Scheduler:
 
 def _expected_length(request: Request) -> int:
     held = request.sequence.length if request.sequence else 0
-    return max(held * request.keeps_snapshot, request.length + min(request.n_left, EXPECTED_REPLY))
+    n_cells = request.length + request.n_extra_cells
+    return max(held * request.keeps_snapshot, n_cells + min(request.n_left, EXPECTED_REPLY))
 
 
 def _has_read(sequence: TokenSequence, request: Request) -> bool:

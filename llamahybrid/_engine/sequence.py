@@ -11,6 +11,7 @@ import numpy as np
 
 from llamahybrid._engine import sequence_state
 from llamahybrid._engine.cancellation import check_cancellation
+from llamahybrid._engine.images import Tile
 from llamahybrid._engine.prompt_cache import PromptCache, Text
 from llamahybrid._engine.runner import LAST_ROW, Entry, Floats, Runner, Tokens, shared_prefix
 from llamahybrid._engine.sequence_state import CHECKPOINT, WHOLE, Bytes
@@ -195,7 +196,10 @@ class TokenSequence:
         end = self.images.start if self.images else self.length
         if self._adapters != self._cache.adapters():  # they may have changed in the middle of it
             end = 0
-        return Text(self.id, self.tokens[: min(end, self._n_held())].copy(), self._adapters)
+        end = min(end, self._n_held())
+        while end and self.tokens[end - 1] < 0:  # the cache cannot go on from an image's end
+            end -= 1
+        return Text(self.id, self.tokens[:end].copy(), self._adapters)
 
     def _flush_followers(self) -> None:
         for follower in self.followers:
@@ -275,7 +279,7 @@ class TokenSequence:
         """From now on, and by running the sequence again, for what is there."""
         if self.scores is None:
             self.scores = np.empty((len(self.tokens), self.runner.n_vocab), np.float32)
-            if self.length and not self.images:
+            if self.length and not self.images and self.tokens[: self.length].min() >= 0:
                 tokens = self.tokens[: self.length].copy()
                 self.rewind(0)
                 self.extend(tokens, "all")
@@ -294,6 +298,18 @@ class TokenSequence:
             batch = self.tokens[start : min(start + size, end)].tolist()
             is_last = start + len(batch) == end
             decode([Chunk(self, batch, outputs if is_last or outputs == "all" else "none")])
+
+    def add_tile(self, tile: Tile, stand_ins: Tokens) -> None:
+        """Text must follow before it is settled again: its memory may show fewer positions than it has."""
+        self._end_batch()
+        self._shorten(start := self.length)
+        if not start:
+            self._adapters = self._cache.adapters()
+        tile.decode(self.runner, self.id, start)
+        end = start + len(stand_ins)
+        self.tokens[start:end], self.length = stand_ins, end
+        if self.scores is not None:
+            self.scores[start:end] = 0
 
     def read_last_token(self) -> None:
         """Unless it still has the logits after it."""

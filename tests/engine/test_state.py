@@ -3,6 +3,7 @@
 import concurrent.futures
 import ctypes
 import gzip
+import itertools
 import pickle
 from unittest import mock
 
@@ -140,15 +141,14 @@ def test_a_prompt_that_is_interrupted_leaves_the_cache_right(emulate, load):
     prompt, expected = random_tokens(300), load("qwen3moe")
     emulate(order="mixed")
     llm = load("qwen3moe", moe_cache_mib=0.7, n_batch=64)
-    runner, progress = llm._engine.runner, []
+    runner, progress, n_batches = llm._engine.runner, [], itertools.count(1)
 
     def interrupted(entries, decode=runner.decode):
         decode(entries)
-        progress.append(llm._engine.prefill_progress())
-        if len(progress) == 2:
+        if next(n_batches) == 2:
             raise KeyboardInterrupt
 
     with mock.patch.object(runner, "decode", interrupted), pytest.raises(KeyboardInterrupt):
-        llm(prompt)
+        llm(prompt, prompt_progress=lambda *counts: progress.append(counts))
     assert progress == [(0, 300), (64, 300)] and llm.n_tokens == 64
     assert text_of(llm(prompt[:200], **GREEDY)) == text_of(expected(prompt[:200], **GREEDY))
