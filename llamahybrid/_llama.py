@@ -11,9 +11,17 @@ import random
 import sys
 import warnings
 import weakref
-from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, cast, overload
 
 from typing_extensions import Self, Unpack
 
@@ -27,6 +35,7 @@ from llamahybrid._compat.options import (
     Draft,
     Json,
     LogitsProcessors,
+    PromptProgress,
     RetiredOptions,
     StoppingCriteria,
     Tool,
@@ -34,7 +43,7 @@ from llamahybrid._compat.options import (
 from llamahybrid._compat.saved_states import CachedStates, SavedStates
 from llamahybrid._concurrent import CallThread, calls_in_batch, warn_of_loop
 from llamahybrid._drafting.speculation import DraftStats
-from llamahybrid._engine import embeddings, expert_cache
+from llamahybrid._engine import embeddings, expert_cache, ranking
 from llamahybrid._engine.expert_cache import CacheStats
 from llamahybrid._engine.own_sequence import OwnSequence
 from llamahybrid._engine.runner import Floats, Tokens
@@ -51,13 +60,14 @@ from llamahybrid._llama_cpp.llama_tokenizer import BaseLlamaTokenizer, LlamaToke
 from llamahybrid._llama_cpp.llama_types import CreateChatCompletionResponse as ChatReply
 from llamahybrid._llama_cpp.llama_types import CreateChatCompletionStreamResponse as ChatChunk
 from llamahybrid._llama_cpp.llama_types import CreateCompletionResponse as Text
+from llamahybrid._llama_cpp.llama_types import RerankResponse
 from llamahybrid._loading import Loader, at_exit
 from llamahybrid._native import issue_warnings, lib, llama, set_verbose, with_native_errors
 from llamahybrid._native.model import CLOSED, Model
 from llamahybrid._planning.plan import Plan, load_request
-from llamahybrid._replies.chat import Chat
-from llamahybrid._replies.completion import Completion
-from llamahybrid._replies.handler_request import for_handler, tokenize_around_breaks
+from llamahybrid._replies.chat import Chat, count_tokens
+from llamahybrid._replies.completion import Completion, prompt_tokens
+from llamahybrid._replies.handler_request import as_text, for_handler, tokenize_around_breaks
 from llamahybrid._replies.reply import Reply, run_together
 from llamahybrid._replies.request import LoadedModel, ReplyRequest
 from llamahybrid._replies.templates import Template
@@ -135,6 +145,8 @@ class Llama(Stock):  # type: ignore[misc]
         yarn_beta_fast: float = 32.0,
         yarn_beta_slow: float = 1.0,
         yarn_orig_ctx: int = 0,
+        mmproj: StrPath | None = None,
+        load_progress: Callable[[float], object] | None = None,
         draft: Draft = AUTO,
         draft_model: LlamaDraftModel | None = None,
         seed: int | None = None,
@@ -152,9 +164,75 @@ class Llama(Stock):  # type: ignore[misc]
     ) -> None:
         """Loads a GGUF. A size or a placement that is None is planned; `plan` says how.
 
-        The manual's page on settings describes each argument. A wrong one, or a file that
-        cannot be loaded, raises ValueError or TypeError with the cause. The plan is printed,
-        unless `verbose` is False; True adds llama.cpp's log.
+        A wrong argument, or a file that cannot be loaded, raises ValueError or TypeError with the cause.
+
+        Args:
+            model_path: the GGUF, or the first of its shards
+            n_gpu_layers: how many layers run on the GPU; with -1, the planner still places their experts
+            n_cpu_moe: keep the experts of the first N layers in RAM; with an expert cache, the default is all layers
+            moe_cache_mib: MiB of VRAM for the expert cache, summed over all GPUs; 0 turns the cache off
+            moe_cache_hybrid: use the hybrid cache instead of llama.cpp's own, which uploads every miss
+            moe_cache_cpu_share: use llama.cpp's own cache, and compute this share of its misses on the CPU
+            moe_cache_upload_mib: the upload budget in MiB a token: 16, or less if PCIe is slow; 0 freezes the cache and
+                its profile
+            moe_cache_profile: the profile that the cache starts from and saves to: a name, a path, or False
+            moe_ram_mib: MiB of RAM for experts, of which the rest are read from disk on demand; 0 leaves that to the
+                page cache
+            moe_pinned_mib: the most MiB of pinned RAM for experts; layers that do not fit in it stay mapped from the
+                file
+            n_ctx: the context size in tokens; 0 takes the model's training size
+            n_batch: the most tokens that are submitted in one batch
+            n_ubatch: the most tokens of a batch that are computed at once
+            n_parallel: how many calls decode together: 16, or 1 where each would take memory of its own
+            prompt_cache_mib: MiB of RAM for the prompt cache; 0 keeps only what is in the context
+            prompt_cache_disk_mib: keep the prompt cache on disk too, within so many MiB, so that it lasts across
+                restarts
+            n_threads: CPU threads for decoding
+            n_threads_batch: CPU threads for prefill
+            flash_attn: use flash attention
+            op_offload: during prefill, upload missed experts to the GPU; with very slow PCIe, turning this off can be
+                faster
+            use_mmap: memory-map the file; otherwise the weights are read into RAM, which is pinned if possible
+            rpc_servers: use the GPUs of these ggml RPC servers
+            type_k: the data type of the KV cache's keys: a name such as `q8_0`, or ggml's number for it
+            type_v: the data type of the KV cache's values
+            offload_kqv: keep the KV cache on the GPU
+            swa_full: keep the whole KV cache in sliding-window layers
+            tensor_split: each GPU's share of the layers
+            lora_path: the GGUF of a LoRA adapter
+            lora_scale: the strength of that adapter
+            split_mode: how to split the model over several GPUs; 1 splits it by layer
+            main_gpu: the GPU to use when the model is not split
+            use_mlock: lock the weights in RAM
+            numa: ggml's NUMA strategy
+            vocab_only: load only the tokenizer
+            embedding: load the model for embeddings
+            pooling_type: how the tokens' embeddings are pooled into one vector
+            attention_type: 0 is causal attention, and 1 is non-causal
+            kv_overrides: values that replace the GGUF's metadata
+            rope_scaling_type: RoPE's scaling method
+            rope_freq_base: RoPE's base frequency; 0 is the model's own
+            rope_freq_scale: RoPE's scale; 0 is the model's own
+            yarn_ext_factor: YaRN's share of extrapolation
+            yarn_attn_factor: YaRN's scale for attention
+            yarn_beta_fast: where YaRN's ramp starts
+            yarn_beta_slow: where YaRN's ramp ends
+            yarn_orig_ctx: the model's context size before YaRN's scaling
+            draft: the drafter for speculative decoding, or a `DraftConfig`
+            mmproj: the model's vision file, for `image_url` parts in messages
+            load_progress: is called with the share of the weights that has been loaded, from 0 to 1
+            draft_model: a llama-cpp-python drafter
+            seed: with which the same series of calls gives the same replies
+            logits_all: keep the logits of every position in `scores`
+            last_n_tokens_size: how many recent tokens the repetition penalties look at; -1 means all
+            chat_format: the name of a llama-cpp-python format, in place of the model's own template
+            chat_handler: a llama-cpp-python handler, in place of that template
+            chat_template_kwargs: variables for the template in every call, such as `enable_thinking`
+            tokenizer: a llama-cpp-python tokenizer, in place of the model's own
+            spm_infill: for fill-in-the-middle, put the suffix before the prompt
+            lora_base: ignored
+            no_perf: leave llama.cpp's timings out of its log
+            verbose: by default the plan is printed; False prints nothing, and True adds llama.cpp's log
         """
         self._given = given = {**_arguments_in(locals()), **kwargs}
         advice.warn_of_unknown(kwargs, _KNOWN)
@@ -174,7 +252,9 @@ class Llama(Stock):  # type: ignore[misc]
             other_files=[getattr(chat_handler, "clip_model_path", None)],
         )
         set_verbose(False)
-        self._loader = loader = Loader(request)
+        self._loader = loader = Loader(
+            request, checked_path("mmproj", mmproj) if mmproj else None, load_progress
+        )
         set_verbose(bool(verbose))
         try:
             with with_native_errors(ValueError, RuntimeError):
@@ -230,17 +310,28 @@ class Llama(Stock):  # type: ignore[misc]
         revision: str | None = None,
         token: str | bool | None = None,
         local_files_only: bool = False,
+        mmproj: StrPath | bool = False,
         **kwargs: Any,
     ) -> Self:
         """Loads the model on the Hugging Face hub that the glob `filename` matches.
 
-        With None, it is the quant that has been downloaded, or else Q4_K_M. `revision` is a branch,
-        a tag or a commit; without it, a kept model is not replaced by a newer upload.
+        Args:
+            repo_id: the repository, as `owner/name`
+            filename: with None, the quant that has been downloaded, or else Q4_K_M
+            additional_files: globs of more files to download
+            local_dir: a plain folder for the files, in place of the hub's cache
+            local_dir_use_symlinks: ignored
+            cache_dir: the folder to use as the hub's cache
+            revision: a branch, a tag or a commit; without it, a newer upload replaces no kept model
+            token: for a gated or private repository; by default HF_TOKEN, or the hub's login
+            local_files_only: use only what has been downloaded
+            mmproj: the vision file: True for the model's own, a glob in the repository, or a local `Path`
+            kwargs: the arguments of `Llama`
         """
         folders = {"local_dir": local_dir, "cache_dir": cache_dir}
         access = {"revision": revision, "token": token, "offline": local_files_only}
-        path = hub.download(repo_id, filename, additional_files or (), **folders, **access)
-        return cls(model_path=path, **kwargs)
+        paths = hub.download(repo_id, filename, additional_files or (), mmproj, **folders, **access)
+        return cls(**paths, **kwargs)
 
     def close(self) -> None:
         """Frees the model, and saves its profile. Calls that are still running raise RuntimeError."""
@@ -262,6 +353,7 @@ class Llama(Stock):  # type: ignore[misc]
         changeable = ["chat_handler", "draft_model", "chat_template_kwargs", "model_path"]
         changeable += ["chat_format"] * (self.chat_format != self._template.guessed_format)
         state = {name: value for name, value in self._given.items() if name in _KNOWN}
+        state.pop("load_progress")
         state |= {name: getattr(self._loader.settings, name) for name in advice.LANGCHAIN_ROPE}
         return state | {name: getattr(self, name) for name in changeable} | {"seed": self._seed}
 
@@ -329,10 +421,13 @@ class Llama(Stock):  # type: ignore[misc]
         *,
         stream_options: Json | None = None,
         draft: Draft = AUTO,
+        prompt_progress: PromptProgress | None = None,
     ) -> Any:
         """Continues a text or a list of tokens: OpenAI's completion or, with `stream`, its chunks.
 
-        `max_tokens=None` runs to the end of the context. `draft` chooses the drafter for this call.
+        Args:
+            prompt: a text, in which markers such as <|im_end|> become their own tokens, or tokens
+            stream: give an iterator of chunks in place of the whole reply
         """
         options = _arguments_in(locals())
         with self._engine.lock.hold():
@@ -408,29 +503,44 @@ class Llama(Stock):  # type: ignore[misc]
         reasoning_effort: str | None = None,
         thinking_budget_tokens: int | None = None,
         draft: Draft = AUTO,
+        prompt_progress: PromptProgress | None = None,
     ) -> Any:
         """Answers a conversation: OpenAI's chat completion or, with `stream`, its chunks.
 
-        Reasoning comes apart from the answer, as `reasoning_content`. `chat_template_kwargs` are
-        variables for the model's template, such as `enable_thinking`. With
-        `continue_final_message`, the reply goes on from the assistant's last message.
+        Reasoning comes apart from the answer, as `reasoning_content`.
 
-        A tool may be a function or a Pydantic model, and so may `response_format` be a model.
-        `reasoning_effort="none"` turns thinking off, and `thinking_budget_tokens` cuts it short.
+        Args:
+            messages: in OpenAI's shape; with `mmproj`, a content may have `image_url` parts
+            stream: give an iterator of chunks in place of the whole reply
         """
-        options = chats.in_plain_json(_arguments_in(locals()), self.chat_template_kwargs)
+        options = self._chat_options(_arguments_in(locals()))
         with self._engine.lock.hold():
-            template = self._template.for_call(self, is_needed=chats.needs_template(options))
-            if not template:
-                tidied = for_handler(self._model, self.chat_handler, self.chat_format, options)
-                return self._handlers.chat(self, tidied)
+            if not (template := self._template.for_chat(self, options)):
+                return self._handlers.chat(self, self._for_handler(options))
             chat = self._chat(template, options, self._loaded(draft))
             return chat.chunks() if stream else chat.whole()
+
+    def count_chat_tokens(self, messages: Sequence[Json], **options: Unpack[ChatOptions]) -> int:
+        """The tokens of the prompt that `create_chat_completion` would read. The model does not run.
+
+        Args:
+            messages: as for that call; the template, tools, a schema and images all count
+        """
+        (call,) = calls_in_batch(Llama.create_chat_completion, "messages", [messages], options)
+        call = self._chat_options(call)
+        with self._engine.lock.hold():
+            if not (template := self._template.for_chat(self, call)):
+                return self._handlers.count(self, self._for_handler(call))
+            return count_tokens(self._loaded(None), chats.conversation(template, call))
 
     def create_completions(
         self, prompts: Iterable[str | Sequence[int]], **options: Unpack[CompletionOptions]
     ) -> list[Text]:
-        """`create_completion` for each prompt, in order. They are decoded together."""
+        """`create_completion` for each prompt, in order. They are decoded together.
+
+        Args:
+            prompts: texts, or lists of tokens; the options apply to each
+        """
         calls = calls_in_batch(Llama.create_completion, "prompts", prompts, options)
         with self._engine.lock.hold():
             model = self._loaded_for_batch(options.get("draft", AUTO))
@@ -442,17 +552,21 @@ class Llama(Stock):  # type: ignore[misc]
     def create_chat_completions(
         self, conversations: Iterable[Sequence[Json]], **options: Unpack[ChatOptions]
     ) -> list[ChatReply]:
-        """`create_chat_completion` for each conversation, as `create_completions` for prompts."""
+        """`create_chat_completion` for each conversation, as `create_completions` for prompts.
+
+        Args:
+            conversations: lists of messages; the options apply to each
+        """
         calls = calls_in_batch(
             Llama.create_chat_completion, "conversations", conversations, options
         )
+        plain = [self._chat_options(call) for call in calls]
         with self._engine.lock.hold():
             if not (template := self._template.for_call(self, is_needed=True)):
                 if len(calls) > 1 and self._given["n_parallel"] != 1:
                     warn_of_loop("only the model's own chat template can share a batch")
                 return [self.create_chat_completion(call["messages"], **options) for call in calls]
             model = self._loaded_for_batch(options.get("draft", AUTO))
-            plain = (chats.in_plain_json(call, self.chat_template_kwargs) for call in calls)
             batch = [self._chat(template, call, model) for call in plain]
             self._run_together([each.reply for each in batch])
             replies: list[Any] = [each.whole() for each in batch]
@@ -481,7 +595,12 @@ class Llama(Stock):  # type: ignore[misc]
         stream: bool = False,
         **options: Unpack[CompletionOptions],
     ) -> Any:
-        """`create_completion`, to be awaited. Cancelling it, or leaving its stream, stops the model."""
+        """`create_completion`, to be awaited. Cancelling it, or leaving its stream, stops the model.
+
+        Args:
+            prompt: a text, or tokens
+            stream: give an asynchronous iterator of chunks in place of the whole reply
+        """
         call = functools.partial(self.create_completion, prompt, stream=stream, **options)
         return await CallThread().reply(call, stream=stream)
 
@@ -500,12 +619,23 @@ class Llama(Stock):  # type: ignore[misc]
     async def acreate_chat_completion(
         self, messages: Sequence[Json], *, stream: bool = False, **options: Unpack[ChatOptions]
     ) -> Any:
-        """`create_chat_completion`, to be awaited, and stopped as `acreate_completion` is."""
+        """`create_chat_completion`, to be awaited, and stopped as `acreate_completion` is.
+
+        Args:
+            messages: in OpenAI's shape
+            stream: give an asynchronous iterator of chunks in place of the whole reply
+        """
         call = functools.partial(self.create_chat_completion, messages, stream=stream, **options)
         return await CallThread().reply(call, stream=stream)
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
-        """The text's tokens. With `special`, markers such as <|im_end|> become their own tokens."""
+        """The text's tokens.
+
+        Args:
+            text: in UTF-8
+            add_bos: begin with the model's first token, if it uses one
+            special: markers such as <|im_end|> become their own tokens
+        """
         if isinstance(self.tokenizer_, LlamaTokenizer):
             return list(super().tokenize(text, add_bos, special))
         return tokenize_around_breaks(super().tokenize, text, add_bos, special)
@@ -519,7 +649,11 @@ class Llama(Stock):  # type: ignore[misc]
     ) -> Any:
         """The embedding of a text, or a list of those of several. It needs `embedding=True`.
 
-        A text that is longer than the context raises ValueError, unless `truncate` allows a cut.
+        Args:
+            input: a text, or a list of texts
+            normalize: give vectors of length 1
+            truncate: cut a text that is longer than the context, in place of raising ValueError
+            return_count: give a pair, with the number of tokens that were read
         """
         is_one = isinstance(input, str)
         named: dict[str, Any] = (
@@ -533,6 +667,30 @@ class Llama(Stock):  # type: ignore[misc]
                 vectors = list(map(embeddings.normalized, vectors))
         result = vectors[0].tolist() if is_one else [each.tolist() for each in vectors]
         return (result, count) if return_count else result
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool = False,
+    ) -> RerankResponse:
+        """A reranker's score for each document, best first. It needs `embedding=True, pooling_type=4`.
+
+        Args:
+            query: what the documents should answer
+            documents: texts; a result's `index` is a place in this list
+            top_n: the most results to give
+            truncate: cut a document that does not fit the context, in place of raising ValueError
+        """
+        with self._engine.lock.hold():
+            ranking.check_model(self._ctx, self._loader.facts)
+            pairs = ranking.Pairs(self._model, functools.partial(as_text, self._model))
+            found = ranking.rerank(
+                self._engine, pairs, query, documents, top_n=top_n, truncate=truncate
+            )
+        return cast(RerankResponse, {"model": self.model_path, "object": "list", **found})
 
     # The stock constructor assigns to these three before there is an engine.
 
@@ -569,7 +727,7 @@ class Llama(Stock):  # type: ignore[misc]
         return collections.deque([self._low_level.last_logits()], maxlen=1)
 
     def set_seed(self, seed: int | None) -> None:
-        """None or -1 gives different text every time."""
+        """A `seed` of None or -1 gives different text every time."""
         self._seed = llama.LLAMA_DEFAULT_SEED if seed is None else int(seed) % 2**32
 
     def reset(self) -> None:
@@ -577,18 +735,19 @@ class Llama(Stock):  # type: ignore[misc]
         self._low_level.reset()
 
     def save_state(self) -> Any:
+        """The tokens so far and the model's memory of them, as a `LlamaState` that can be pickled."""
         with self._engine.lock.hold():
             return self._states.save(self._seed)
 
     def load_state(self, state: Any) -> None:
-        """Raises ValueError if other weights or settings made the state."""
+        """Raises ValueError if other weights or settings made the `state`, which `save_state` gave."""
         with self._engine.lock.hold():
             self._handlers.note_length(0)
             self._states.load(state, may_hold_images=hasattr(self.chat_handler, "clip_model_path"))
             self.set_seed(state.seed)
 
     def eval(self, tokens: Sequence[int]) -> None:
-        """Runs the tokens after those so far."""
+        """Runs the `tokens` after those so far."""
         self._low_level.eval(tokens, every_logit=self._logits_all)
 
     def sample(
@@ -610,7 +769,10 @@ class Llama(Stock):  # type: ignore[misc]
         grammar: LlamaGrammar | None = None,
         idx: int | None = None,
     ) -> int:
-        """Draws the token that follows position `idx`; by default, the last that `eval` ran."""
+        """Draws the token that follows position `idx`; by default, the last that `eval` ran.
+
+        `temp` is the temperature, and `penalize_nl` is ignored. The others are `create_completion`'s.
+        """
         params = self._sampling({**locals(), "temperature": temp})
         with self._engine.lock.hold():
             return self._low_level.sample(Sampler(self._model, params), idx)
@@ -640,7 +802,8 @@ class Llama(Stock):  # type: ignore[misc]
     ) -> Generator[int, Sequence[int] | None, None]:
         """Yields the tokens after these, until the context is full. Tokens sent to it are added.
 
-        Without `reset`, `tokens` follow those that the model already holds.
+        Without `reset`, `tokens` follow those that the model already holds. `temp` is the
+        temperature, and `penalize_nl` is ignored. The others are `create_completion`'s.
         """
         params = self._sampling({**locals(), "temperature": temp})
         with self._engine.lock.hold():
@@ -651,6 +814,10 @@ class Llama(Stock):  # type: ignore[misc]
             return self._engine.lock.stream(steps)
 
     def _completion(self, options: Json, model: LoadedModel) -> Completion:
+        self._handlers.stop_if_counting(
+            lambda: prompt_tokens(model, options["prompt"], options["suffix"])
+        )
+        options = self._handlers.with_progress(options)
         return Completion(
             model,
             ReplyRequest.among(options, self._sampling(options), self.model_path),
@@ -659,6 +826,15 @@ class Llama(Stock):  # type: ignore[misc]
             echo=bool(options["echo"]) and not options["stream"],
             is_chat=self._handlers.call is not None,
         )
+
+    def _chat_options(self, given: Json) -> Json:
+        options = chats.in_plain_json(given, self.chat_template_kwargs)
+        return self._template.with_images_read(
+            self, options, has_encoder=bool(self._loader.encoder)
+        )
+
+    def _for_handler(self, options: Json) -> Json:
+        return for_handler(self._model, self.chat_handler, self.chat_format, options)
 
     def _chat(self, template: Template, options: Json, model: LoadedModel) -> Chat:
         conversation = chats.conversation(template, options)
@@ -701,6 +877,7 @@ class Llama(Stock):  # type: ignore[misc]
             None if self.cache is None else CachedStates(self, self._states),
             self.spm_infill,
             self.verbose,
+            self._loader.encoder,
         )
 
     def _loaded_for_batch(self, draft: Draft) -> LoadedModel:

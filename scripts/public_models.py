@@ -1,6 +1,6 @@
 """Prints the path of a small public model as a GGUF, fetching and converting it the first time.
 
-llama.cpp's own converter needs PyTorch; this one knows only these two models and needs NumPy.
+llama.cpp's own converter needs PyTorch; this one knows only these few models and needs NumPy.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ from llamahybrid._planning.hardware import usable_cores
 
 console = Console(stderr=True)
 Bf16 = npt.NDArray[np.uint16]
+VISION_PARTS = ("model.vision_model.", "model.connector.")
 FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 
 
@@ -39,9 +40,11 @@ class Source:
     repository: str
     architecture: gguf.MODEL_ARCH
     pre_tokenizer: str
-    file_type: str
+    file_type: str | None  # None leaves it as it is converted
+    more_files: tuple[str, ...] = ()
 
 
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MODELS = {
     "granite": Source(
         "ibm-granite/granite-3.1-1b-a400m-instruct", gguf.MODEL_ARCH.GRANITE_MOE, "refact", "Q4_K_M"
@@ -52,6 +55,9 @@ MODELS = {
     "smollm2": Source(
         "HuggingFaceTB/SmolLM2-135M-Instruct", gguf.MODEL_ARCH.LLAMA, "smollm", "Q8_0"
     ),
+    "smolvlm": Source(SMOLVLM, gguf.MODEL_ARCH.LLAMA, "smollm", "Q8_0", ("chat_template.json",)),
+    "smolvlm-mmproj": Source(SMOLVLM, gguf.MODEL_ARCH.MMPROJ, "", None),
+    "reranker": Source("cross-encoder/ms-marco-MiniLM-L6-v2", gguf.MODEL_ARCH.BERT, "", None),
 }
 
 
@@ -97,7 +103,9 @@ def weights(folder: Path, config: dict[str, Any], source: Source) -> Iterator[tu
     names = gguf.get_tensor_name_map(source.architecture, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     with SafetensorsLocal(folder / "model.safetensors") as stored:
-        for name, entry in stored.items():
+        for stored_name, entry in stored.items():
+            if (name := stored_name.replace("text_model.", "")).startswith(VISION_PARTS):
+                continue
             if entry.dtype != "BF16":
                 raise ValueError(f"{source.repository} now stores {name} as {entry.dtype}")
             values: Bf16 = entry.mmap_bytes().view(np.uint16).reshape(entry.shape)
@@ -112,10 +120,68 @@ def weights(folder: Path, config: dict[str, Any], source: Source) -> Iterator[tu
                 yield str(names.get_name(name, try_suffixes=[".weight"])), values
 
 
-def convert(folder: Path, source: Source, path: Path) -> None:
-    config = json.loads((folder / "config.json").read_text())
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[source.architecture], use_temp_file=True)
-    writer.add_name(source.repository)
+def as_floats(folder: Path) -> Iterator[tuple[str, npt.NDArray[np.float32]]]:
+    with SafetensorsLocal(folder / "model.safetensors") as stored:
+        for name, entry in stored.items():
+            data = entry.mmap_bytes()
+            if entry.dtype == "BF16":
+                data = data.view(np.uint16).astype(np.uint32) << 16
+            if entry.dtype in ("BF16", "F32"):
+                yield name, data.view(np.float32).reshape(entry.shape)
+
+
+def add_image_encoder(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
+    """SmolVLM's, at the smallest of the sizes that its makers offer, so that an image has few tiles."""
+    vision = config["vision_config"]
+    writer.add_clip_has_vision_encoder(True)
+    writer.add_clip_projector_type(gguf.VisionProjectorType.IDEFICS3)
+    writer.add_vision_projection_dim(config["text_config"]["hidden_size"])
+    writer.add_vision_projector_scale_factor(config["scale_factor"])
+    writer.add_vision_image_size(vision["image_size"])
+    writer.add_vision_preproc_image_size(vision["image_size"])
+    writer.add_vision_patch_size(vision["patch_size"])
+    writer.add_vision_embedding_length(vision["hidden_size"])
+    writer.add_vision_feed_forward_length(vision["intermediate_size"])
+    writer.add_vision_block_count(vision["num_hidden_layers"])
+    writer.add_vision_head_count(vision["num_attention_heads"])
+    writer.add_vision_attention_layernorm_eps(vision["layer_norm_eps"])
+    writer.add_vision_image_mean([0.5] * 3)
+    writer.add_vision_image_std([0.5] * 3)
+    writer.add_vision_use_gelu(True)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, vision["num_hidden_layers"])
+    for name, values in as_floats(folder):
+        if name.startswith(VISION_PARTS):
+            kind = np.float32 if values.ndim == 1 or ".embeddings." in name else np.float16
+            renamed = names.get_name(name, try_suffixes=[".weight", ".bias"])
+            writer.add_tensor(str(renamed), values.astype(kind))
+
+
+def add_cross_encoder(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
+    """With BERT's pooler, which llama.cpp's converter leaves out."""
+    describe(writer, config)
+    writer.add_layer_norm_eps(config["layer_norm_eps"])
+    writer.add_causal_attention(False)
+    writer.add_pooling_type(gguf.PoolingType.RANK)
+    writer.add_token_type_count(config["type_vocab_size"])
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    special = {added["content"] for added in tokenizer["added_tokens"]}
+    words = sorted(numbers := tokenizer["model"]["vocab"], key=numbers.get)
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list(  # llama.cpp marks the start of a word, and not the rest of one
+        [w if w in special else w[2:] if w.startswith("##") else f"\u2581{w}" for w in words]
+    )
+    writer.add_token_types([gguf.TokenType["CONTROL" if w in special else "NORMAL"] for w in words])
+    gguf.SpecialVocab(folder).add_to_gguf(writer, quiet=True)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
+    for name, values in as_floats(folder):
+        layer, _, kind = name.removeprefix("bert.").rpartition(".")
+        renamed = {"pooler.dense": "cls", "classifier": "cls.output"}.get(layer)
+        writer.add_tensor(f"{renamed or names.get_name(layer)}.{kind}", values)
+
+
+def add_language_model(
+    writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any], source: Source
+) -> None:
     describe(writer, config)
     add_vocabulary(writer, folder, source)
     for name, values in track(list(weights(folder, config, source)), "Converting", console=console):
@@ -124,6 +190,18 @@ def convert(folder: Path, source: Source, path: Path) -> None:
         else:
             as_bytes = np.ascontiguousarray(values).view(np.uint8)
             writer.add_tensor(name, as_bytes, raw_dtype=gguf.GGMLQuantizationType.BF16)
+
+
+def convert(folder: Path, source: Source, path: Path) -> None:
+    config = json.loads((folder / "config.json").read_text())
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[source.architecture], use_temp_file=True)
+    writer.add_name(source.repository)
+    if source.architecture == gguf.MODEL_ARCH.MMPROJ:
+        add_image_encoder(writer, folder, config)
+    elif source.architecture == gguf.MODEL_ARCH.BERT:
+        add_cross_encoder(writer, folder, config)
+    else:
+        add_language_model(writer, folder, config.get("text_config", config), source)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -143,14 +221,22 @@ def quantise(original: Path, path: Path, file_type: str) -> None:
 
 def model_path(name: str) -> Path:
     source = MODELS[name]
-    stem = f"{source.repository.partition('/')[2]}-{source.file_type}"
+    stem = f"{source.repository.partition('/')[2]}-{source.file_type or source.architecture.name.lower()}"
     path = user_cache_path("llamahybrid") / "models" / f"{stem}.gguf"
     if not path.exists():
         console.print(f"Fetching {source.repository} from huggingface.co")
-        *_, folder = (Path(hf_hub_download(source.repository, name)).parent for name in FILES)
+        *_, folder = (
+            Path(hf_hub_download(source.repository, name)).parent
+            for name in (*FILES, *source.more_files)
+        )
         with replacing(path) as result, tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            convert(folder, source, Path(scratch, "bf16.gguf"))
-            quantise(Path(scratch, "bf16.gguf"), result, source.file_type)
+            convert(
+                folder,
+                source,
+                original := Path(scratch, "bf16.gguf") if source.file_type else result,
+            )
+            if source.file_type:
+                quantise(original, result, source.file_type)
     return path
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import subprocess
 import sys
@@ -65,9 +66,16 @@ def load(tiny):
         yield open_model
 
 
+@functools.cache
 def public_model(name):
     command = [sys.executable, ROOT / "scripts/public_models.py", name]
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
+@pytest.fixture(scope="session")
+def public():
+    """public("smolvlm") is the path of a model that scripts/public_models.py knows."""
+    return public_model
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import ROOT, fixtures
+from support import ROOT, fixtures, vision
 from support.hub import mock_hub
 from support.processes import LLAMAHYBRID, http_server, run_command, run_python
 
@@ -34,10 +34,13 @@ def commands(page):
 
 
 @pytest.fixture
-def users_folder(tiny, emulate, tmp_path, monkeypatch):
+def users_folder(tiny, public, emulate, tmp_path, monkeypatch):
     emulate()
     monkeypatch.chdir(tmp_path)
     shutil.copy(tiny("mtp"), "model.gguf")
+    (tmp_path / "reranker.gguf").symlink_to(public("reranker"))
+    vision.write_encoder(tmp_path / "mmproj.gguf")
+    (tmp_path / "photo.png").write_bytes(vision.noise())
     (tmp_path / "app.py").write_text("print(1 + 2)\n" * 20)
     (tmp_path / "notes.md").write_text("Buy bread and milk.\n" * 20)
     (tmp_path / "hot.strata").write_bytes(fixtures.strata(4, 16, [(0, 1)]))

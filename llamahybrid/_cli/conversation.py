@@ -2,32 +2,40 @@
 
 from __future__ import annotations
 
+import base64
+import bisect
 import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from llamahybrid._cli import display
+from llamahybrid._cli import display, sampling_flags
 from llamahybrid._formats import chats
 from llamahybrid._formats.chats import Messages
+from llamahybrid._formats.files import read_text
 from llamahybrid._llama import Llama
 from llamahybrid._native import devices
+from llamahybrid._replies import image_parts
 from llamahybrid._tools.terminal import TextConsole
 
 COMMAND = re.compile(r"/([\w?-]*)(?:\s+(.*))?", re.DOTALL)  # a path has a second slash
 ESCAPED_COMMAND = re.compile(r"//[\w?]")  # and not a comment in pasted code
 HELP = """/system [TEXT|none]  show, set or remove the system prompt
 /think [on|off]      let the model reason before it answers, or not
+/file PATH           add an image or a text file to the next question
+/set [NAME VALUE]    show or change the sampling, as in /set temperature 0.2
 /save FILE           write the conversation, as JSON
 /load FILE           go on from such a file
 /retry               answer the last question again
+/undo                take back the files just added, or else the last turn
 /clear               forget the turns so far
 /plan                show the settings
+/?                   show this list
 /exit                leave, as Ctrl+D does
-Ctrl+C stops a reply, \\ continues a line, and // starts a question with a slash."""
+Ctrl+C stops a reply, \\ continues a line, and // starts a question with a slash.
+Several lines between \"\"\" and \"\"\" are one question."""
 REPLY_ROOM = 1 / 4  # of the context, at least
-TEMPLATE_TOKENS = 8  # around a message, roughly
 CONTEXT_IS_FULL = (
     "The context is full, so the model no longer sees the oldest turns. /save keeps them."
 )
@@ -40,13 +48,10 @@ class Meter:
     def __init__(self, llm: Llama) -> None:
         self._llm, self._before = llm, self._counts(llm)
         self._first: tuple[float, int, int] | None = None
-        self._facts = ""
+        self.text = "reading the prompt"
 
-    @property
-    def text(self) -> str:
-        progress = self._llm._engine.prefill_progress()
-        count = ": {:,} of {:,} tokens".format(*progress) if progress else ""
-        return self._facts or f"reading the prompt{count}"
+    def show_progress(self, n_read: int, n_prompt: int) -> None:
+        self.text = f"reading the prompt: {n_read:,} of {n_prompt:,} tokens"
 
     @staticmethod
     def _counts(llm: Llama) -> list[int]:
@@ -78,7 +83,7 @@ class Meter:
             kind = " (modelled)" if devices.emulation() else ""
             facts.insert(0, f"{(position - first_position) / (now - start):.1f} tokens/s{kind}")
         facts += [f"{accepted / drafted:.0%} of drafts accepted"] if drafted else []
-        self._facts = f"[{', '.join(facts)}]"
+        self.text = f"[{', '.join(facts)}]"
 
 
 class Conversation:
@@ -87,20 +92,47 @@ class Conversation:
         self.opening = [{"role": "system", "content": system}] if system else []
         self.turns: Messages = []  # all of them, also those that the context has no room for
         self._first_in_context = 0
+        self._attached: list[dict[str, Any]] = []  # parts of the next question
 
     def answer(self, question: str) -> None:
-        self._reply_after(self.turns, {"role": "user", "content": question})
+        parts = [*self._attached, {"type": "text", "text": question}]
+        is_text = all(part["type"] == "text" for part in parts)
+        content = "\n\n".join(str(part["text"]) for part in parts) if is_text else parts
+        self._reply_after(self.turns, {"role": "user", "content": content})
+        self._attached = []
 
-    def _reply_after(self, turns: Messages, asked: dict[str, str]) -> None:
+    def attach(self, name: str) -> None:
+        """The conversation holds the file's content, so that `/save` keeps it."""
+        data = image_parts.file_data(path := _path(name))
+        if len(data) > image_parts.MOST_BYTES:
+            raise ValueError(f"{path} is larger than {image_parts.MOST_BYTES >> 20} MiB")
+        part: dict[str, Any]
+        if kind := image_parts.media_type(data):
+            if not self.llm._loader.encoder:
+                raise ValueError("an image needs the model's vision file: start with --mmproj")
+            url = f"data:{kind};base64,{base64.b64encode(data).decode()}"
+            part = {"type": "image_url", "image_url": {"url": url}}
+        else:
+            part = {"type": "text", "text": f"{path.name}:\n{read_text(path).rstrip()}"}
+        n_tokens = self.llm.count_chat_tokens(
+            [{"role": "user", "content": part.get("text", [part])}]
+        )
+        if n_tokens >= (n_ctx := self.llm.n_ctx()):
+            raise ValueError(
+                f"{path} has {n_tokens:,} tokens, and the context (-c) holds {n_ctx:,}"
+            )
+        self._attached.append(part)
+        notes.print(f"{path.name} goes with the next question: about {n_tokens:,} tokens.")
+
+    def _reply_after(self, turns: Messages, asked: dict[str, Any]) -> None:
         """Nothing changes if that fails."""
         first, said = self._first_that_fits(turns, asked), ""
-        messages = [
-            {"role": each["role"], "content": each["content"]}
-            for each in (*self.opening, *turns[first:], asked)
-        ]
+        messages = self._messages(turns[first:], asked)
         meter, ending = Meter(self.llm), None
         try:
-            chunks = self.llm.create_chat_completion(messages, stream=True, **self.options)
+            chunks = self.llm.create_chat_completion(
+                messages, stream=True, prompt_progress=meter.show_progress, **self.options
+            )
             if first > self._first_in_context:
                 notes.print(CONTEXT_IS_FULL)
             with display.showing(lambda: meter.text) as show:
@@ -122,17 +154,22 @@ class Conversation:
             meter.text + {"length": " (cut short by -n or -c)", None: " (stopped)"}.get(ending, "")
         )
 
-    def _first_that_fits(self, turns: Messages, asked: dict[str, str]) -> int:
-        def size(messages: Messages) -> int:
-            texts = (each["content"].encode(errors="replace") for each in messages)
-            return sum(len(self.llm.tokenize(text)) + TEMPLATE_TOKENS for text in texts)
+    def _messages(self, turns: Messages, asked: dict[str, Any]) -> Messages:
+        return [
+            {"role": each["role"], "content": each["content"]}
+            for each in (*self.opening, *turns, asked)
+        ]
 
-        first, n_ctx = self._first_in_context, self.llm.n_ctx()
-        if (used := size([*self.opening, *turns[first:], asked])) > n_ctx * (1 - REPLY_ROOM):
-            while first < len(turns) and used > n_ctx / 2:  # much at once: the rest is read again
-                used -= size(turns[first : first + 2])
-                first += 2
-        return first
+    def _first_that_fits(self, turns: Messages, asked: dict[str, Any]) -> int:
+        def share(first: int) -> float:
+            n_tokens = self.llm.count_chat_tokens(self._messages(turns[first:], asked))
+            return n_tokens / int(self.llm.n_ctx())
+
+        if share(first := min(self._first_in_context, len(turns))) <= 1 - REPLY_ROOM:
+            return first
+        # Much goes at once, as the rest is then read again.
+        starts = range(first, len(turns), 2)
+        return first + 2 * bisect.bisect_left(starts, True, key=lambda at: share(at) <= 1 / 2)
 
     def take(self, line: str) -> None:
         """A command is never sent to the model."""
@@ -141,12 +178,16 @@ class Conversation:
         actions: dict[str, Callable[[str], object]] = {
             "system": self._system,
             "think": self._think,
+            "file": self.attach,
+            "set": self._set,
+            "undo": self._undo,
             "save": self._save,
             "load": self._load,
             "retry": self._retry,
             "clear": self._clear,
             "plan": lambda _: notes.print(repr(self.llm.plan)),
             "help": lambda _: notes.print(HELP),
+            "?": lambda _: notes.print(HELP),
         }
         if action := actions.get(command[1].lower()):
             action(command[2] or "")
@@ -166,6 +207,22 @@ class Conversation:
         self.llm.chat_template_kwargs["enable_thinking"] = thinks
         notes.print(f"Thinking is {'on' if thinks else 'off'}.")
 
+    def _set(self, words: str) -> None:
+        if words:
+            self.options |= sampling_flags.parsed(words)
+        given = (f"{name} {value}" for name, value in self.options.items() if value is not None)
+        notes.print(f"Sampling: {', '.join(given)}.")
+
+    def _undo(self, _: str) -> None:
+        if self._attached:
+            self._attached = []
+            notes.print("The next question has no files.")
+        elif self.turns:
+            self.turns, self._first_in_context = self.turns[:-2], 0
+            notes.print("The last question and its answer are gone.")
+        else:
+            notes.print("There is nothing to undo.")
+
     def _retry(self, _: str) -> None:
         if not self.turns:
             notes.print("There is nothing to retry.")
@@ -173,7 +230,7 @@ class Conversation:
         self._reply_after(self.turns[:-2], self.turns[-2])
 
     def _clear(self, _: str) -> None:
-        self.turns, self._first_in_context = [], 0
+        self.turns, self._first_in_context, self._attached = [], 0, []
 
     def _save(self, name: str) -> None:
         chats.save_conversation(path := _path(name), [*self.opening, *self.turns])
@@ -188,5 +245,5 @@ class Conversation:
 
 def _path(name: str) -> Path:
     if not name:
-        raise ValueError("/save and /load need the name of a file")
+        raise ValueError("this command needs the name of a file")
     return Path(name.strip("\"'")).expanduser().absolute()

@@ -19,6 +19,8 @@ from llamahybrid._store.folders import cache_folder
 if sys.platform == "win32":
     import msvcrt
 
+QUOTES = '"""'
+
 
 class _History(History):
     """A chat goes on without one where the cache directory cannot be used."""
@@ -57,6 +59,11 @@ def _key_bindings() -> KeyBindings:
     return bindings
 
 
+def is_open(turn: str) -> bool:
+    """Whether it begins with triple quotes, and they are not closed yet."""
+    return turn.lstrip().startswith(QUOTES) and turn.count(QUOTES) == 1
+
+
 def is_available() -> bool:
     """On Windows the editor can draw only on the standard output."""
     return sys.stdin.isatty() and (sys.platform != "win32" or sys.stdout.isatty())
@@ -77,8 +84,8 @@ def typed_turns() -> Iterator[str]:
         try:
             notes.print()
             turn = session.prompt([("ansigreen", "> ")])
-            while turn.endswith("\\"):
-                turn = f"{turn[:-1]}\n{session.prompt('  ')}"
+            while is_open(turn) or turn.endswith("\\"):
+                turn = f"{turn if is_open(turn) else turn[:-1]}\n{session.prompt('  ')}"
         except KeyboardInterrupt:
             notes.print("/exit or Ctrl+D leaves.")
         except EOFError:

@@ -7,11 +7,12 @@ from typing import Any
 from llamahybrid._compat.options import Json
 from llamahybrid._llama_cpp.llama import Llama as Stock
 from llamahybrid._native.model import Model
-from llamahybrid._replies import python_types
+from llamahybrid._replies import image_parts, python_types, schemas
 from llamahybrid._replies.chat_request import ChatRequest, is_plain
 from llamahybrid._replies.templates import Template
 
 OWN_TEMPLATE = "chat_template.default"
+IMAGES = "images"  # among a call's options, once they have been read
 NEEDING_TEMPLATE = (
     "functions",
     "tools",
@@ -33,6 +34,24 @@ class OwnTemplate:
             self._template = Template(self._model)
         return self._template
 
+    def with_images_read(self, llm: Stock, options: Json, *, has_encoder: bool) -> Json:
+        """To be called without the model's lock, as it may download them. A handler reads its own."""
+        is_ours = has_encoder or llm.chat_format in (OWN_TEMPLATE, self.guessed_format)
+        if llm.chat_handler or not (is_ours and image_parts.has_images(options["messages"])):
+            return options
+        if not has_encoder:
+            raise ValueError(
+                "a message has an image: load the model with its vision file, as mmproj"
+            )
+        marked, images = image_parts.with_markers(options["messages"])
+        return {**options, "messages": marked, IMAGES: images}
+
+    def for_chat(self, llm: Stock, options: Json) -> Template | None:
+        template = self.for_call(llm, is_needed=needs_template(options))
+        if IMAGES in options and not template:
+            raise ValueError("images need the model's own chat template, and no chat_format")
+        return template
+
     def for_call(self, llm: Stock, *, is_needed: bool) -> Template | None:
         # The few templates that llama-cpp-python knows by heart keep its prompts, for plain chat.
         is_guessed = is_needed and llm.chat_format == self.guessed_format
@@ -45,6 +64,7 @@ def needs_template(options: Json) -> bool:
     return (
         asks_more
         or options["thinking_budget_tokens"] is not None
+        or schemas.is_shown(options["response_format"])
         or not is_plain(options["messages"])
     )
 
@@ -75,4 +95,5 @@ def conversation(template: Template, options: Json) -> ChatRequest:
         variables=options["chat_template_kwargs"],
         continue_final_message=options["continue_final_message"],
         reasoning_effort=options["reasoning_effort"],
+        images=options.get(IMAGES, ()),
     )

@@ -6,7 +6,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ OUR_OPTIONS = {
     "max_completion_tokens",
     "reasoning_effort",
     "draft",
+    "prompt_progress",
 }
 MAX_OPEN_STREAMS = 1024
 
@@ -48,15 +49,21 @@ class _Preparation:
         }
 
 
+class _Counted(BaseException):
+    """Leaves a handler once it has made its prompt. Not an Exception, which it might catch."""
+
+
 @dataclass
 class HandlerCall:
     draft: Any
+    progress: Any
+    only_counts: bool
     started: float | None  # None once its first completion has begun
     least_length: float = math.inf  # to which it has taken the model's tokens back
 
 
 class Handlers:
-    """Carries past a handler what it does not pass on: the call's drafter, and a reply's totals."""
+    """Carries past a handler what it does not pass on: the call's drafter and callback, and a reply's totals."""
 
     def __init__(self) -> None:
         self._calls: dict[int, HandlerCall] = {}  # by thread
@@ -83,7 +90,24 @@ class Handlers:
         if len(self._totals) > MAX_OPEN_STREAMS:
             del self._totals[next(iter(self._totals))]
 
-    def chat(self, llm: Stock, options: Mapping[str, Any]) -> Any:
+    def with_progress(self, options: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A completion's options, with the callback of the chat that it serves."""
+        call = self.call
+        return {**options, "prompt_progress": call.progress} if call and call.progress else options
+
+    def stop_if_counting(self, prompt: Callable[[], Sized]) -> None:
+        if (call := self.call) and call.only_counts:
+            raise _Counted(len(prompt()))
+
+    def count(self, llm: Stock, options: Mapping[str, Any]) -> int:
+        """The tokens of the first prompt that the handler makes."""
+        try:
+            self.chat(llm, options, only_counts=True)
+        except _Counted as counted:
+            return int(counted.args[0])
+        raise ValueError("this chat handler answers without a prompt, so there is none to count")
+
+    def chat(self, llm: Stock, options: Mapping[str, Any], *, only_counts: bool = False) -> Any:
         handler = (
             llm.chat_handler
             or llm._chat_handlers.get(llm.chat_format)
@@ -102,7 +126,9 @@ class Handlers:
             if options["response_format"]["type"] == "json_schema":
                 arguments["response_format"] = asked
         outer, thread = self.call, threading.get_ident()
-        self._calls[thread] = HandlerCall(options["draft"], time.perf_counter())
+        self._calls[thread] = HandlerCall(
+            options["draft"], options["prompt_progress"], only_counts, time.perf_counter()
+        )
         try:
             with schemas.strict_tools_checked(options):
                 result = handler(llama=llm, **arguments, **variables)

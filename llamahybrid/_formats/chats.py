@@ -21,7 +21,7 @@ def load_conversation(path: Path) -> Messages:
         messages = [each | {"role": each["role"].lower()} for each in found]
         roles = ["system"] * (len(found) % 2) + ["user", "assistant"] * (len(found) // 2)
         in_turn = isinstance(found, list) and [each["role"] for each in messages] == roles
-        if in_turn and all(isinstance(each["content"], str) for each in messages):
+        if in_turn and all(_is_content(each["content"]) for each in messages):
             return messages
     except json.JSONDecodeError as error:
         raise ValueError(f"{path} is not a saved conversation, nor JSON: {error}") from None
@@ -31,6 +31,17 @@ def load_conversation(path: Path) -> Messages:
         f"{path} is not a saved conversation: a JSON list of messages with a role and a text, "
         "the user's and the assistant's in turn after any system prompt"
     )
+
+
+def _is_content(content: Any) -> bool:
+    """An image must be in the file, so that opening it fetches nothing."""
+
+    def is_part(part: Any) -> bool:
+        if part["type"] == "image_url":
+            return bool(part["image_url"]["url"].startswith("data:"))
+        return part["type"] == "text" and isinstance(part["text"], str)
+
+    return isinstance(content, str) or (isinstance(content, list) and all(map(is_part, content)))
 
 
 def _is_conversation(path: Path) -> bool:

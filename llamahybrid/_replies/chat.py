@@ -6,6 +6,8 @@ import dataclasses
 import uuid
 from collections.abc import Generator, Iterator, Sequence
 
+from llamahybrid._engine.images import Prompt
+from llamahybrid._replies import image_parts
 from llamahybrid._replies.chat_request import ChatRequest
 from llamahybrid._replies.logprobs import chat_logprobs
 from llamahybrid._replies.reply import Reply
@@ -18,12 +20,23 @@ from llamahybrid._replies.text import Piece, StopStrings
 PARSE_GROWTH = 1 / 2048
 
 
+def _prompt(llm: LoadedModel, session: ChatSession, request: ChatRequest) -> Prompt:
+    text = session.facts["prompt"]
+    if request.images and llm.encoder:
+        return llm.encoder.tokenize(*image_parts.in_order(text, request.images))
+    return Prompt(llm.tokenize(text.encode(), add_bos=True, special=True))
+
+
+def count_tokens(llm: LoadedModel, request: ChatRequest) -> int:
+    return _prompt(llm, ChatSession(request.template, request.for_template), request).n_tokens
+
+
 class Chat:
     def __init__(self, llm: LoadedModel, asked: ReplyRequest, request: ChatRequest) -> None:
         self._session = ChatSession(request.template, request.for_template)
         self._named, self._verbatim = request.names_tool, request.grammar is not None
         facts = self._session.facts
-        prompt = llm.tokenize(facts["prompt"].encode(), add_bos=True, special=True)
+        prompt = _prompt(llm, self._session, request)
         stops = StopStrings(facts["stops"], asked.stop, self._session.is_in_answer)
         self._include_usage = asked.include_usage
         sampling = dataclasses.replace(asked.sampling, grammar=request.grammar)

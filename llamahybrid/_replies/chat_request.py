@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from llamahybrid._engine.images import Pixels
 from llamahybrid._replies import schemas
 from llamahybrid._replies.templates import ChatSession, Template
 
@@ -54,11 +55,13 @@ class ChatRequest:
         variables: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
         reasoning_effort: str | None = None,
+        images: Sequence[Pixels] = (),
     ) -> None:
-        self.template = template
+        """The messages have markers in the place of the `images`."""
+        self.template, self.images = template, images
         if parallel is None:
             parallel = self.template.abilities["supports_parallel_tool_calls"]
-        response_format = schemas.simplified(response_format)
+        response_format = schemas.for_template(response_format)
         self.names_tool = names_tool(tool_choice)
         check_grammar(grammar, response_format, calls_tools=bool(tools) and tool_choice != "none")
         # A caller's grammar holds from the first token, so there is no reasoning or call to find.

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+from llamahybrid._engine.images import Prompt
 from llamahybrid._replies.logprobs import completion_logprobs
 from llamahybrid._replies.reply import Reply
 from llamahybrid._replies.request import LoadedModel, ReplyRequest
@@ -63,7 +64,7 @@ class Completion:
     ) -> None:
         self._model, self._request, self._prompt, self._echo = model, request, prompt, echo
         tokens, scored = prompt_tokens(model, prompt, suffix), echo and request.logprobs is not None
-        self.reply = Reply(model, tokens, request, is_chat=is_chat, scores_prompt=scored)
+        self.reply = Reply(model, Prompt(tokens), request, is_chat=is_chat, scores_prompt=scored)
 
     def whole(self) -> Json:
         prompt, echo = self._prompt, self._echo

@@ -59,6 +59,13 @@ def _tidied(model: Model, shown: dict[str, Any], *, checks_roles: bool) -> dict[
     return {name: whole[name] for name in shown if after[name] != before[name]}
 
 
+def as_text(model: Model, content: str) -> str:
+    """With breaks in its markers, so that none becomes a special token."""
+    shown = dict.fromkeys(SHOWN) | {"messages": [{"role": "user", "content": content}]}
+    changed = _tidied(model, shown | {"chat_template_kwargs": {}}, checks_roles=False)
+    return str(changed["messages"][0]["content"]) if changed else content
+
+
 def tokenize_around_breaks(
     tokenize: Callable[[bytes, bool, bool], list[int]], data: bytes, add_bos: bool, special: bool
 ) -> list[int]:

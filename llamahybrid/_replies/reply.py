@@ -14,6 +14,7 @@ import numpy as np
 
 from llamahybrid._engine.cancellation import check_cancellation
 from llamahybrid._engine.engine import Engine
+from llamahybrid._engine.images import Prompt
 from llamahybrid._engine.request import Client, Request
 from llamahybrid._engine.runner import Floats
 from llamahybrid._engine.sampler import Sampler, should_stop
@@ -31,7 +32,7 @@ class Reply(Client):
     def __init__(
         self,
         model: LoadedModel,
-        prompt: Sequence[int],
+        prompt: Prompt,
         request: ReplyRequest,
         *,
         stops: StopStrings | None = None,
@@ -43,9 +44,13 @@ class Reply(Client):
         """Checks the request; the model runs in `pieces`. Without `chat`, a handler has made its prompt."""
         self._model, self._engine, self._asked = model, model.engine, request
         self.totals: dict[str, Any] = {}  # usage and timings, once it has finished
-        if len(prompt) >= (n_ctx := model.engine.runner.n_ctx):
-            raise ValueError(f"Requested tokens ({len(prompt)}) exceed context window of {n_ctx}")
-        self._prompt = model.engine.runner.checked(prompt)
+        if (n_tokens := prompt.n_tokens) >= (n_ctx := model.engine.runner.n_ctx):
+            raise ValueError(f"Requested tokens ({n_tokens}) exceed context window of {n_ctx}")
+        tokens, self._tiles = prompt
+        n_ctx -= n_tokens - len(tokens)  # in positions
+        self._prompt = (
+            np.array(tokens, np.intc) if self._tiles else model.engine.runner.checked(tokens)
+        )
         if self._prompt[:2].tolist() == [model.weights.token_bos()] * 2:
             message = "Detected duplicate leading BOS token in prompt: it is read as you gave it"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -53,7 +58,7 @@ class Reply(Client):
         self._sampler = Sampler(model.weights, request.sampling, chat)
 
         self._images = model.own_sequence.images_in(self._prompt)
-        self._is_chat, self._cache = is_chat, None if self._images else model.cache
+        self._is_chat, self._cache = is_chat, None if self._images or self._tiles else model.cache
         if is_chat and not self._images:
             parser = (
                 ffi.new("struct lh_reply_parser *", bridge.lh_parser_of(chat)) if chat else chat
@@ -71,9 +76,8 @@ class Reply(Client):
         }
         self.finish_reason = "length"
         self.request: Request | None = None  # once it has started
-        self._detokenizer = Detokenizer(
-            model.detokenize, self._prompt[-CONTEXT_TOKENS:].tolist(), visible
-        )
+        before = [token for token in self._prompt[-CONTEXT_TOKENS:].tolist() if token >= 0]
+        self._detokenizer = Detokenizer(model.detokenize, before, visible)
         self._tokens: list[int] = []
         self._unread: collections.deque[Piece] = collections.deque()
         self._prompt_logprobs: list[Logprobs] | None = [] if scores_prompt else None
@@ -93,6 +97,7 @@ class Reply(Client):
             is_chat=self._is_chat,
             reads_logits=None if self._prompt_logprobs is None else 0,
             snapshot=self._images,
+            tiles=self._tiles,
         )
         self.request.is_patient, self._images = is_patient, None
         self._engine.add(self.request)
@@ -123,6 +128,10 @@ class Reply(Client):
     def _has_news(self) -> bool:
         """A possible stop string may hold back more tokens than it was allowed."""
         return bool(self._unread) or not (self.request and self.request.allowance)
+
+    def progressed(self, n_read: int, n_prompt: int) -> None:
+        if self._asked.progress:
+            self._asked.progress(n_read, n_prompt)
 
     def read(self, sequence: TokenSequence, positions: range) -> None:
         assert self._prompt_logprobs is not None
@@ -169,7 +178,8 @@ class Reply(Client):
         return Logprobs(self._spell(token), float(logprobs[token]), top)
 
     def _finish(self, request: Request) -> list[Piece]:
-        n_prompt, n_reply, n_reused = request.n_prompt, len(self._tokens), request.n_reused or 0
+        n_prompt, n_reused = map(request.n_cells_before, (request.n_prompt, request.n_reused or 0))
+        n_reply = len(self._tokens)
         self.totals["usage"] = {
             "prompt_tokens": n_prompt,
             "completion_tokens": n_reply,

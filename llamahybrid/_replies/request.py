@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from llamahybrid._engine.engine import Engine
+from llamahybrid._engine.images import Encoder
 from llamahybrid._engine.own_sequence import OwnSequence
 from llamahybrid._engine.sequence import TokenSequence
 from llamahybrid._native.model import Model
@@ -30,6 +31,7 @@ class LoadedModel:
     cache: StateCache | None
     spm_infill: bool
     verbose: bool
+    encoder: Encoder | None
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class ReplyRequest:
     logprobs: int | None  # how many of the likeliest tokens to give with each
     stopping_criteria: Any
     include_usage: bool
+    progress: Callable[[int, int], object] | None
 
     @classmethod
     def among(
@@ -58,6 +61,7 @@ class ReplyRequest:
             logprobs,
             options.get("stopping_criteria"),
             wants_usage(options["stream_options"]),
+            options["prompt_progress"],
         )
 
 

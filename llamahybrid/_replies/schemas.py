@@ -29,6 +29,21 @@ def simplified(response_format: Mapping[str, Any] | None) -> dict[str, Any] | No
     return {"type": "json_object", "schema": schema, "strict": inner.get("strict")}
 
 
+def is_shown(response_format: Mapping[str, Any] | None) -> bool:
+    """To the model. llama-cpp-python's own form keeps its prompt."""
+    return (response_format or {}).get("type") == "json_schema"
+
+
+def for_template(response_format: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """As csrc/chat takes it."""
+    if not (simple := simplified(response_format)) or not response_format:
+        return None
+    inner = response_format.get("json_schema") or response_format
+    if is_shown(response_format) and inner.get("schema"):
+        return simple | {"type": "json_schema", "description": inner.get("description")}
+    return simple
+
+
 def check(schema: str, name: str) -> None:
     with with_native_errors(ValueError):
         if not bridge.lh_check_schema(schema.encode(), name.encode()):

@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
+from llamahybrid._formats.files import StrPath
 from llamahybrid._formats.gguf_facts import model_name, shard_names
 from llamahybrid._store.repository import Repository
 
@@ -36,12 +37,34 @@ def one_model(repo_id: str, pattern: str, files: Collection[str]) -> str:
 
 
 def download(
-    repo_id: str, pattern: str | None, additional: Sequence[str] = (), **options: Any
-) -> str:
-    """The local path of the model's first file. `options` are those of Repository."""
+    repo_id: str,
+    pattern: str | None,
+    additional: Sequence[str] = (),
+    vision: StrPath | bool = False,
+    **options: Any,
+) -> dict[str, Any]:
+    """The local paths, as arguments of `Llama`. `options` are those of Repository.
+
+    `vision` is a glob, True for the model's own vision file, or a path object for a local one.
+    """
     repository = Repository(repo_id, **options)
     model = pick_file(repository, pattern) if pattern else pick_quant(repository, "")
-    return repository.fetch(model, *(pick_file(repository, each) for each in additional))[0]
+    others = [pick_file(repository, each) for each in additional]
+    if vision is True:
+        encoder = repository.pick(functools.partial(_vision_file, repo_id, model))
+    elif vision and isinstance(vision, str):
+        encoder = pick_file(repository, vision)
+    else:
+        local = {"mmproj": vision} if vision else {}
+        return {"model_path": repository.fetch(model, *others)[0], **local}
+    paths = repository.fetch(model, encoder, *others)
+    return {"model_path": paths[0], "mmproj": paths[1]}
+
+
+def _vision_file(repo_id: str, model: str, files: Collection[str]) -> str:
+    if not (found := companion(model, VISION, files)):
+        raise ValueError(f"{repo_id} has no vision file ({VISION}) for {model}")
+    return found
 
 
 def download_named(name: str, *, drafter: bool = False, **options: Any) -> str:

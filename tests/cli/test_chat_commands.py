@@ -6,10 +6,11 @@ import sys
 from unittest import mock
 
 import pytest
-from support import SAMPLES, fixtures
+from support import SAMPLES, fixtures, vision
 from support.processes import run_command
 
 from llamahybrid._cli import main
+from llamahybrid._cli.chat import _turns
 from llamahybrid._cli.conversation import Conversation
 
 SAVED = [
@@ -31,7 +32,7 @@ def prompt_of(chat):
     ).decode()
 
 
-@pytest.mark.parametrize("line", ["/halp", "/sytem Be brief.", "/?", "/", "/HELP", "/set x 1"])
+@pytest.mark.parametrize("line", ["/halp", "/sytem Be brief.", "/?", "/", "/HELP", "/sets x 1"])
 def test_a_command_is_never_sent_to_the_model(line, chat, capsys):
     chat.take(line)
     assert not chat.llm.n_tokens and "/save FILE" in capsys.readouterr().err
@@ -141,3 +142,53 @@ def test_every_text_that_is_given_is_asked(flags, question, tiny, tmp_path, monk
         monkeypatch.setattr(sys, "stdin", pipe)
         main(["chat", str(tiny("qwen3moe")), "-c", "256", *flags.split()])
     answer.assert_called_once_with(question.replace("|", "\n\n"))
+
+
+def test_set_and_undo(chat, capsys):
+    for line in ("/set temp 0", "/set parameter num_predict 2", "/set Top-K=3", "A", "B", "/undo"):
+        chat.take(line)
+    assert "max_tokens 2" in capsys.readouterr().err and len(chat.turns) == 2
+    assert (chat.options["temperature"], chat.options["top_k"]) == (0, 3)
+    for line in ("/set x 1", "/set top_k 0.5", "/set temp nan", "/set temp"):
+        with pytest.raises(ValueError, match="takes a"):
+            chat.take(line)
+    chat.take("C")
+    assert [each["content"] for each in chat.turns[::2]] == ["A", "C"] and "B" not in prompt_of(
+        chat
+    )
+
+
+def test_a_file_goes_with_the_next_question(chat, tmp_path):
+    (tmp_path / "my notes.txt").write_text("Buy thé.\n", "utf-16", newline="\r\n")
+    for line in ("/file my notes.txt", "/undo", "/file 'my notes.txt'", "What?", "Why?"):
+        chat.take(line)
+    assert [each["content"] for each in chat.turns[::2]] == [
+        "my notes.txt:\nBuy thé.\n\nWhat?",
+        "Why?",
+    ]
+    files = {"--mmproj": vision.noise(), "not text": b"\1\2\3\4\0", "tokens": b"x" * 2000}
+    for cause, data in files.items():
+        (tmp_path / "file").write_bytes(data)
+        with pytest.raises(ValueError, match=cause):
+            chat.take("/file file")
+
+
+def test_an_image_stays_in_a_saved_conversation(load, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.png").write_bytes(vision.noise())
+    llm = load("qwen3moe", mmproj=vision.write_encoder(tmp_path / "mmproj.gguf"))
+    chat = Conversation(llm, None, {"max_tokens": 2})
+    for line in ("/file a.png", "What?", "/save c.json", "/clear", "/load c.json"):
+        chat.take(line)
+    (tmp_path / "a.png").unlink()
+    llm.reset()
+    chat.take("Why?")
+    assert (llm.input_ids[: llm.n_tokens] < 0).sum() == 48
+
+
+def test_lines_between_triple_quotes_are_one_question():
+    lines = ['"""\n', "/exit\n", "\n", '  b"""\n', '"""c"""\n', '"""d""" is?\n', "/bye\n"]
+    expected = [("/exit\n\n  b", True), ("c", True), ('"""d""" is?', True), ("/bye", False)]
+    assert list(_turns(lines)) == expected
+    with pytest.raises(ValueError, match="closing"):
+        list(_turns(['"""a\n']))

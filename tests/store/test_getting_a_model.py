@@ -101,6 +101,20 @@ def repository(tiny, tmp_path):
     return files | {"mmproj-F16.gguf": tmp_path / "vision"}
 
 
+def test_from_pretrained_brings_the_vision_file(repository, tmp_path):
+    code = """
+from llamahybrid import Llama
+class Unloaded(Llama):
+    def __init__(self, model_path, mmproj=""):
+        print(mmproj[-15:])
+for mmproj in (False, True, "mmproj-*"):
+    Unloaded.from_pretrained("a/b", None, mmproj=mmproj)
+"""
+    with mock_hub(repository, tmp_path / "hub") as environment:
+        result = run_python(code, env=environment)
+    assert result.stdout.splitlines() == ["", "mmproj-F16.gguf", "mmproj-F16.gguf"], result.stderr
+
+
 def test_pull_list_and_rm(repository, tmp_path):
     def command(*words):
         return run_command(*words, env=environment)
