@@ -53,11 +53,19 @@ with Llama("model.gguf", n_ctx=4096, type_k="q8_0", draft=DraftConfig("mtp", n_m
 
 
 # The manual annotates no more than a reader needs.
-AS_USERS_WRITE = "# mypy: allow-untyped-defs, allow-untyped-calls, disable-error-code=empty-body\n"
+AS_USERS_WRITE = "# mypy: allow-untyped-defs, allow-untyped-calls\n"
+# `install()` makes the first at run time, and the clients' own types take long to read.
+CONFIG = """
+[mypy]
+[mypy-llama_cpp.*,openai.*,anthropic.*]
+follow_imports = skip
+ignore_missing_imports = True
+"""
 
 
 def test_mypy_accepts_the_manual_and_a_program_and_rejects_its_mistakes(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
+    (tmp_path / "mypy.ini").write_text(CONFIG)
     for page in PAGES:
         code = AS_USERS_WRITE + "\n".join(blocks(page, "python"))
         (tmp_path / f"page_{page.stem.replace('-', '_')}.py").write_text(code, encoding="utf-8")
