@@ -94,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--version", action="version", version=f"llamahybrid {__version__}")
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see COMMAND --help")
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = [*(sys.argv[1:] if argv is None else argv)]  # here `list` may be the command
     command = parser.parse_args(words[:1]).command  # the other words are that command's to judge
     if command == "run":  # the program's own warnings and errors are shown as Python shows them
         importlib.import_module(f"{__name__}.run").main(words[1:])
