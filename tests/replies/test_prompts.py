@@ -1,9 +1,11 @@
 """What a chat's prompt holds, how many tokens it has, and how far it has been read."""
 
 import pickle
+import subprocess
 
 import pytest
 from pydantic import BaseModel, Field
+from support.processes import LLAMAHYBRID, exchange, http_server
 
 QUESTION = [{"role": "user", "content": "Is it wet in Rome? " * 4}]
 
@@ -81,3 +83,16 @@ def test_an_exception_in_a_callback_stops_only_its_own_work(load):
     with pytest.raises(ZeroDivisionError):
         llm("Once", prompt_progress=lambda done, total: 1 / (done < total))
     assert llm("Once", max_tokens=1)["usage"]["prompt_tokens"] == 4
+
+
+@pytest.mark.extended
+def test_the_server_shows_the_schema_too(tiny):
+    described = {"name": "a", "description": "For a farmer", "schema": Answer.model_json_schema()}
+    body = {
+        "messages": QUESTION,
+        "response_format": {"type": "json_schema", "json_schema": described},
+    }
+    command = [*LLAMAHYBRID, "serve", tiny("qwen3moe"), "-c", 512]
+    with http_server(command, stderr=subprocess.DEVNULL) as url:
+        prompt = exchange(url, "apply-template", body)[1]["prompt"]
+    assert prompt.index("Rome") < prompt.index("not dew") < prompt.index("For a farmer")
