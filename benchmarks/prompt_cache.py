@@ -1,5 +1,6 @@
 """The prompt cache: tokens computed in agents' sessions, and, measured, a restart, a search and its memory."""
 
+import functools
 import os
 import statistics
 import subprocess
@@ -17,6 +18,10 @@ from devtools import sessions, synthetic
 from llamahybrid import Llama
 from llamahybrid._engine.prompt_cache import Text
 from llamahybrid._tools.bench.runs import sample_tokens
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.processes import LLAMAHYBRID, http_server
+from support.served_prompts import post
 
 QWEN_TEMPLATE = (
     Path(__file__).parents[1] / "vendor/src/vendor/llama.cpp/models/templates/Qwen3.5-4B.jinja"
@@ -39,12 +44,21 @@ def recurrent_model(folder: str) -> str:
 
 
 def computed_tokens(folder: str) -> None:
-    with Llama(recurrent_model(folder), n_ctx=4096, flash_attn=True, verbose=False) as llm:
+    model, options = recurrent_model(folder), {"max_tokens": 32, "logit_bias": LETTERS, "seed": 1}
+    command = [*LLAMAHYBRID, "serve", model, "-c", 4096, "-fa", "on"]
+    with Llama(model, n_ctx=4096, flash_attn=True, verbose=False) as llm:
         for kind in sessions.KINDS:
             llm.reset()
-            ask = sessions.asking(lambda: llm, max_tokens=32, logit_bias=LETTERS, seed=1)
-            kind(session := sessions.Session(ask))
-            print(f"{kind.__name__}: {session.n_computed / session.n_new:.3f}x the new tokens")
+            kind(python := sessions.Session(sessions.asking(lambda: llm, **options)))
+            with http_server(command, stderr=subprocess.DEVNULL) as url:
+                ask = sessions.asking_server(functools.partial(post, url), **options)
+                kind(server := sessions.Session(ask))
+            ratios = (each.n_computed / each.n_new for each in (python, server))
+            print(
+                "{}: {:.3f}x the new tokens in Python, {:.3f}x in serve".format(
+                    kind.__name__, *ratios
+                )
+            )
 
 
 def first_token() -> None:

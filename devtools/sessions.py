@@ -103,3 +103,18 @@ def asking(llm: Callable[[], Llama], **options: Any) -> Callable[[Messages], Tur
         return Turn(reply["choices"][0]["message"], prompt, reply["timings"]["prompt_n"], read)
 
     return ask
+
+
+def asking_server(
+    post: Callable[[str, dict[str, Any]], Any], **options: Any
+) -> Callable[[Messages], Turn]:
+    """`post` sends a body to a route of `serve`, and gives the reply's JSON."""
+
+    def ask(messages: Messages) -> Turn:
+        body = {"messages": messages, "verbose": True, "return_tokens": True, **options}
+        native = (reply := post("v1/chat/completions", body))["__verbose"]
+        prompt = post("tokenize", {"content": native["prompt"]})["tokens"]
+        read = prompt + native["tokens"][:-1]
+        return Turn(reply["choices"][0]["message"], prompt, reply["timings"]["prompt_n"], read)
+
+    return ask

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +13,11 @@ from llamahybrid._drafting.network import Target
 from llamahybrid._engine.engine import Engine
 from llamahybrid._engine.prompt_cache import PromptCache
 from llamahybrid._engine.runner import Runner
-from llamahybrid._formats.permissions import create_private_folder
 from llamahybrid._native import as_pointer, forking, lib
 from llamahybrid._native.model import Model
 from llamahybrid._planning.dry_run import LoadRequest
 from llamahybrid._planning.plan import Plan, make_plan
-from llamahybrid._store.fingerprints import UNKNOWN
-from llamahybrid._store.folders import prompts_folder
+from llamahybrid._store import prompt_files
 
 
 class Loader:
@@ -78,13 +75,10 @@ class Loader:
         drafter = self.drafters.context_with_kv
         if not (self.settings.prompt_cache_disk_mib and runner.has_memory):
             return PromptCache(runner, drafter)
-        origin = {name: str(value) for name, value in self.origin.items()}
-        if UNKNOWN in (origin["weights"], origin["LoRA"]):
-            message = "prompts are not kept on disk, as the model's file changed while it loaded"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        if not (place := prompt_files.place_for(self.origin)):
             return PromptCache(runner, drafter)
-        create_private_folder(folder := prompts_folder())
-        return PromptCache(runner, drafter, folder, f"{origin} {drafter and self.drafters.source}")
+        weights = f"{place.weights} {drafter and self.drafters.source}"
+        return PromptCache(runner, drafter, place.folder, weights)
 
 
 def at_exit(engine: Engine) -> Callable[[], None]:

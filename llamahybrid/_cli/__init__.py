@@ -23,6 +23,7 @@ COMMANDS = {
     "pull": "download a model from the Hugging Face hub",
     "list": "list the models that have been downloaded",
     "rm": "remove a model that has been downloaded",
+    "cache": "show or clear the prompts that --cache-disk has kept",
     "bench": "measure whether the plan is faster here than llama.cpp",
     "profile": "record, show, merge, compare, convert and plot expert profiles",
     "draft": "train, tune and evaluate drafters for speculative decoding",

@@ -19,6 +19,7 @@ from llamahybrid._cli import (
     draft_flags,
     reporting_errors,
     server_flags,
+    server_prompts,
     setting_flags,
 )
 from llamahybrid._cli.server_drafting import ServerDrafting
@@ -40,8 +41,7 @@ IN_THE_SERVERS_WORDS: dict[str, list[str]] = {
     "--no-moe-cache-hybrid": [],
     "--moe-cache-profile none": [],
 }
-# By default the server keeps up to 8 GiB of earlier prompts, and many checkpoints.
-WHEN_RAM_IS_SHORT = {"cache_ram": ["--cache-ram", "512"], "checkpoints": ["--ctx-checkpoints", "8"]}
+PROMPT_MIB_IF_RAM_IS_SHORT = 512  # and nothing is planned
 
 
 def _given(args: argparse.Namespace) -> LoadSettings:
@@ -115,6 +115,8 @@ def _arguments(typed: Sequence[str]) -> list[str]:
             flush=True,
         )
         settings = for_hand_placement(given)
+        if settings.ram_bytes:
+            settings = settings.with_defaults(prompt_cache_mib=PROMPT_MIB_IF_RAM_IS_SHORT)
     elif args.model:
         planned, words = _planned(args, given, drafting)
         settings = planned.settings
@@ -126,9 +128,11 @@ def _arguments(typed: Sequence[str]) -> list[str]:
         for name, value in settings.arguments().items()
         if name.startswith(RESPELLED) or value != getattr(given, name)
     }
-    if settings.ram_bytes:
-        for name, words in WHEN_RAM_IS_SHORT.items():
-            added += [] if getattr(args, name) else words
+    if settings.prompt_cache_disk_mib and args.model:
+        drafter = draft_words[draft_words.index("-md") + 1] if "-md" in draft_words else None
+        added += server_prompts.flags(
+            {"model": args.model, "vision": args.mmproj, "drafter": drafter}
+        )
     kept = [  # the server aborts on a very large count
         setting_flags.spell({name: int(group[1])})[0]
         if name == "n_cpu_moe" and group[1:]

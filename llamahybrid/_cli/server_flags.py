@@ -22,8 +22,6 @@ VALUES = {
     "prefill_rates": ("--moe-prefill-rates", ""),
     "mmproj": ("-mm --mmproj", "MMPROJ"),
     "alias": ("-a --alias", "ALIAS"),
-    "cache_ram": ("-cram --cache-ram", "CACHE_RAM"),
-    "checkpoints": ("-ctxcp --ctx-checkpoints --swa-checkpoints", "CTX_CHECKPOINTS"),
     "log_file": ("--log-file", "LOG_FILE"),
     "load_mode": ("-lm --load-mode", "LOAD_MODE"),
     "by_hand": (

@@ -7,6 +7,7 @@ import math
 from llamahybrid._native import lib
 from llamahybrid._planning.costs import MIB
 from llamahybrid._planning.dry_run import MemoryUse
+from llamahybrid._settings.kinds import NO_LIMIT
 from llamahybrid._settings.load import LoadSettings
 
 # One conversation needs those after its system prompt, and before and after its last message.
@@ -26,7 +27,8 @@ def budget_mib(settings: LoadSettings, needs: MemoryUse, spare_ram: float) -> in
 
 def ram_bytes(settings: LoadSettings, needs: MemoryUse) -> int:
     """The most that it takes: a new checkpoint is copied before another makes room for it."""
-    budget = math.ceil((settings.prompt_cache_mib or 0) * MIB)
+    mib = settings.prompt_cache_mib or 0
+    budget = math.ceil((LEAST_MIB if mib == NO_LIMIT else mib) * MIB)  # no more is set aside then
     return budget and budget + needs.checkpoint_bytes + _unwritten_bytes(settings)
 
 

@@ -15,6 +15,7 @@ KV_TYPES = {
     name: int(Type[name.upper()])
     for name in ("f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1")
 } | {"f8_e4m3": 43}
+NO_LIMIT = 1 << 30  # MiB
 SWITCH_WORDS = (
     dict.fromkeys(["on", "enabled", "true", "1"], True)
     | dict.fromkeys(["off", "disabled", "false", "0"], False)
@@ -86,6 +87,11 @@ _layers, _threads = number(-(1 << 31), (1 << 31) - 1), number(-1, 512)
 LAYERS = _layers._replace(
     parse=lambda text: {"all": -1, "auto": None}[text] if text in ("all", "auto") else int(text),
     spell=lambda count: "all" if count < 0 else str(count),
+)
+MIB = number(0, NO_LIMIT, whole=False)
+MIB_OR_NO_LIMIT = MIB._replace(
+    check=lambda name, mib: NO_LIMIT if mib == -1 else MIB.check(name, mib),
+    spell=lambda mib: MIB.spell(-1 if mib == NO_LIMIT else mib),
 )
 THREADS = _threads._replace(check=lambda name, count: max(0, _threads.check(name, count)) or None)
 SWITCH = Kind(

@@ -12,11 +12,11 @@ from typing import Any, Literal, NamedTuple
 from llamahybrid._formats.files import StrPath
 from llamahybrid._settings import kinds
 from llamahybrid._settings.draft_config import AUTO
-from llamahybrid._settings.kinds import SWITCH, Kind, number
+from llamahybrid._settings.kinds import MIB, SWITCH, Kind, number
 
 DEFAULT_UPLOAD_MIB = 16
 ALL_LAYERS = 1024
-TOKENS, MIB = number(1, 1 << 24), number(0, 1 << 30, whole=False)
+TOKENS = number(1, 1 << 24)
 REAL, YARN = number(0, 1e30, whole=False), number(-1, 1e30, whole=False)
 
 
@@ -88,9 +88,11 @@ class LoadSettings:
     n_parallel: int | None = row(
         number(1, 255), "how many calls decode together: 16, or 1 where each would take memory of its own")
     prompt_cache_mib: float | None = row(
-        MIB, "MiB of RAM for the prompt cache; 0 keeps only what is in the context")
+        kinds.MIB_OR_NO_LIMIT, "MiB of RAM for the prompt cache; 0 keeps only what is in the context, and -1 sets no limit",
+        "--cache-ram -cram $CACHE_RAM")
     prompt_cache_disk_mib: float | None = row(
-        MIB, "keep the prompt cache on disk too, within so many MiB, so that it lasts across restarts")
+        MIB, "keep the prompt cache on disk too, within so many MiB, so that it lasts across restarts",
+        "--cache-disk $CACHE_DISK")
     n_threads: int | None = row(kinds.THREADS, "CPU threads for decoding", "-t --threads $THREADS")
     n_threads_batch: int | None = row(kinds.THREADS, "CPU threads for prefill", "-tb --threads-batch")
     flash_attn: bool | None = row(SWITCH, "use flash attention", "-fa --flash-attn $FLASH_ATTN")

@@ -1,4 +1,4 @@
-"""A model of one layer that recites given texts, for a server, which takes no logits processor."""
+"""A tiny model that recites given texts, for a server, which takes no logits processor."""
 
 import itertools
 import re
@@ -26,7 +26,11 @@ class Reciter:
     def bias(self, text):
         return {str(token): 10 for token in self._tokens[text]}
 
-    def write(self, path):
+    def flags_for_even_odds(self):
+        """For a server that is to sample among the texts, whose first tokens must differ."""
+        return ["--logit-bias", f"{next(iter(self._tokens.values()))[0]}-5"]
+
+    def write(self, path, *, recurrent=False):
         n_vocab = FIRST_TAG + len(self._pieces)
         width = 32 * (len(self._pieces) // 32 + 1)
         axes = np.maximum(np.arange(n_vocab) - FIRST_TAG + 1, 0)  # the bytes share the first
@@ -39,9 +43,10 @@ class Reciter:
             "output.weight": head,
             "output_norm.weight": np.ones(width, np.float32),
         }
+        kind = ("qwen35moe", 4) if recurrent else ("qwen3moe", 1)
         synthetic.write_model(
             path,
-            synthetic.Shape("qwen3moe", n_layer=1, n_vocab=n_vocab, width=width),
+            synthetic.Shape(*kind, n_vocab, width, n_head=1, n_head_kv=1, context=1 << 17),
             values=lambda name, shape, _: weights.get(name, np.zeros(shape, np.float32)),
             add_vocabulary=self._add_vocabulary,
         )

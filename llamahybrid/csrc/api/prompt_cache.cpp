@@ -4,6 +4,7 @@
 #include "llama-context.h"
 #include "options/options.hpp"
 #include "prompt_cache/origin.hpp"
+#include "prompt_cache/waking.hpp"
 
 struct lh_prompt_cache : lh::PromptCache {
     using PromptCache::PromptCache;
@@ -19,6 +20,10 @@ lh_prompt_cache * lh_new_prompt_cache(llama_context * ctx, llama_context * draft
 
 void lh_free_prompt_cache(lh_prompt_cache * cache) {
     delete cache;
+}
+
+void lh_take_prompts_from(lh_prompt_cache * cache, lh_prompt_cache * older) {
+    cache->take_ram_from(*older);
 }
 
 bool lh_keeps_drafter(const lh_prompt_cache * cache) {

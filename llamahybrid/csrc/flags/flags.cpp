@@ -1,5 +1,7 @@
 #include "flags/flags.hpp"
 
+#include "log.h"
+
 #include <sstream>
 #include <stdexcept>
 
@@ -60,6 +62,25 @@ std::vector<common_arg> engine_flags() {
     };
 }
 
+std::vector<common_arg> prompt_flags() {
+    using Text = const std::string &;
+    return {
+        common_arg({ "--cache-disk" }, "N",
+            "keep the prompt cache on disk too, within N MiB, so that it lasts across restarts (default: 0, as it holds your prompts)",
+            [](common_params & params, Text value) { to_change(params).options.prompt_cache_disk_mib = number(value); }).set_env("LLAMA_ARG_CACHE_DISK"),
+        common_arg({ "--cache-disk-folder" }, "PATH",
+            "the folder for --cache-disk, which must exist (`llamahybrid serve` sets it)",
+            [](common_params & params, Text value) { to_change(params).prompts.folder = value; }),
+        common_arg({ "--cache-disk-weights" }, "HASH",
+            "names the weights of the model, its vision file and its drafter, whose prompts --cache-disk keeps (`llamahybrid serve` sets it)",
+            [](common_params & params, Text value) { to_change(params).prompts.weights = value; }),
+    };
+}
+
+void warn_of_no_effect(const char * flag) {
+    LOG_WRN("%s has no effect: the prompt cache chooses its checkpoints and slots itself, within --cache-ram\n", flag);
+}
+
 std::vector<common_arg> draft_flags() {
     using Text = const std::string &;
     return {
@@ -91,13 +112,42 @@ std::vector<common_arg> flag_definitions() {
     for (common_arg & flag : draft_flags()) {
         all.push_back(flag.set_spec().set_examples({ LLAMA_EXAMPLE_SERVER }));
     }
+    for (common_arg & flag : prompt_flags()) {
+        all.push_back(flag.set_examples({ LLAMA_EXAMPLE_SERVER }));
+    }
     return all;
+}
+
+void redefine_prompt_flags(std::vector<common_arg> & flags) {
+    using Text = const std::string &;
+    const auto redefine = [&](Text name, Text help, void (*handler)(common_params &, Text)) {
+        for (common_arg & flag : flags) {
+            if (std::count(flag.args.begin(), flag.args.end(), name)) {
+                flag.help = help;
+                flag.handler_int = nullptr;
+                flag.handler_string = handler;
+            }
+        }
+    };
+    const std::string unused = "has no effect, as the prompt cache decides this";
+    redefine("--cache-ram", "MiB of RAM for the prompt cache; -1 sets no limit, and 0 keeps only what is in the slots (`llamahybrid serve` plans it)",
+        [](common_params & params, Text value) { to_change(params).options.prompt_cache_mib = value == "-1" ? INT32_MAX : number(value); });
+    redefine("--ctx-checkpoints", unused, [](common_params &, Text) { warn_of_no_effect("--ctx-checkpoints"); });
+    redefine("--checkpoint-min-step", unused, [](common_params &, Text) { warn_of_no_effect("--checkpoint-min-step"); });
+    redefine("--slot-prompt-similarity", unused, [](common_params &, Text) { warn_of_no_effect("--slot-prompt-similarity"); });
 }
 
 void check_flags(const common_params & params) {
     const lh_options options = options_of(params);
     if (const char * problem = lh_check_options(&options, double(params.moe_cache_size) / (1 << 20), params.moe_cache_cpu_share, /* as_flags */ true)) {
-        throw std::invalid_argument(std::string("error: ") + problem);
+        std::string message = problem;
+        string_replace_all(message, "--prompt-cache-disk-mib", "--cache-disk");
+        string_replace_all(message, "--prompt-cache-mib", "--cache-ram");
+        throw std::invalid_argument("error: " + message);
+    }
+    const PromptFlags & prompts = flags_of(params).prompts;
+    if (options.prompt_cache_disk_mib > 0 && (prompts.folder.empty() || prompts.weights.empty())) {
+        throw std::invalid_argument("error: --cache-disk needs --cache-disk-folder and --cache-disk-weights, which `llamahybrid serve` sets");
     }
     const DraftFlags & draft = flags_of(params).draft;
     if (!draft.enabled && (draft.first_length >= 0 || draft.min_output || draft.n_searched || !draft.clusters.empty() || !draft.lora.empty())) {

@@ -17,13 +17,21 @@ struct DraftFlags {
     std::string lora;
 };
 
+// Where --cache-disk keeps prompts, and for which weights: see lh_new_prompt_cache.
+struct PromptFlags {
+    std::string folder, weights;
+};
+
 struct Flags {
     lh_options options = lh_default_options(); // but for its texts, which are below
     std::string profile;
     DraftFlags draft;
+    PromptFlags prompts;
 };
 
 std::vector<common_arg> flag_definitions();
+// Gives --cache-ram to our prompt cache. The flags that tuned llama.cpp's own then say that they have no effect.
+void redefine_prompt_flags(std::vector<common_arg> & flags);
 
 // Throws std::invalid_argument for flags that do not go together.
 void check_flags(const common_params & params);

@@ -23,11 +23,4 @@ Piece new_piece(Piece::Kind kind, const Key & parent, int start, const Token * f
     return piece;
 }
 
-int text_boundary(const Token * tokens, int position) {
-    while (position > 0 && tokens[position - 1] < 0) {
-        --position;
-    }
-    return position;
-}
-
 } // namespace lh

@@ -61,6 +61,11 @@ Key key_after(const Key & parent, const void * data, size_t size);
 Piece new_piece(Piece::Kind kind, const Key & parent, int start, const Token * first, const Token * last);
 
 // The last place up to `position` where a text can be cut: not inside an image.
-int text_boundary(const Token * tokens, int position);
+inline int text_boundary(const Token * tokens, int position) {
+    while (position > 0 && tokens[position - 1] < 0) {
+        --position;
+    }
+    return position;
+}
 
 } // namespace lh

@@ -373,6 +373,11 @@ void PromptCache::flush(const lh_sequence & held) {
     }
 }
 
+void PromptCache::take_ram_from(PromptCache & older) {
+    std::swap(ram_, older.ram_);
+    std::swap(now_, older.now_);
+}
+
 void PromptCache::clear() {
     ram_.forget_if([](const Piece &) { return true; });
 }

@@ -24,6 +24,7 @@ public:
     void store(const lh_sequence & held, int from = 0);
     void flush(const lh_sequence & held);
     void clear();
+    void take_ram_from(PromptCache & older);
 
     // For saved states. Its payload is null if the text has none.
     Piece newest_checkpoint(const lh_sequence & text);

@@ -11,11 +11,4 @@ common_json tidy_completion_request(common_json body);
 common_json tidy_responses_request(common_json body);
 common_json tidy_anthropic_request(common_json body);
 
-// How many of a prompt's last tokens the next prompt may not share: those that open the assistant's turn.
-inline int reply_header_size(const common_chat_msg_spans & turns) {
-    constexpr size_t LEAST = 4, MOST = 64; // a longer one is a message to be continued
-    const bool opens_reply = !turns.spans.empty() && turns.spans.back().role == COMMON_CHAT_ROLE_ASSISTANT && turns.spans.back().len <= MOST;
-    return int(opens_reply && turns.spans.back().len > LEAST ? turns.spans.back().len : LEAST);
-}
-
 } // namespace lh

@@ -6,6 +6,7 @@
 #include "server/stopping.hpp"
 
 #include <optional>
+#include <utility>
 
 namespace lh {
 namespace {
@@ -91,13 +92,14 @@ class Replying {
     struct Progress {
         common_chat_msg unparsed; // all its text is content
         TokenQueue tokens;
-        int n_cached = 0;
+        int n_prompt = 0, n_cached = 0;
     };
 
     void add_choice(server_task & task, const Json & prompts) {
         const size_t number = choices_.size() / size_t(params_.n_cmpl);
         const Json & prompt = prompts.is_array() && number < prompts.size() ? prompts.at(number) : prompts;
         choices_.emplace_back().tokens = TokenQueue(prompt.is_string() ? count_characters(prompt) : 0);
+        choices_.back().n_prompt = task.n_tokens();
         task.params.sampling.n_probs = n_likeliest_ ? std::max(1, *n_likeliest_) : 0;
     }
 
@@ -136,16 +138,17 @@ class Replying {
         choices_[index].tokens.add(std::move(token));
     }
 
-    // A prompt counts once, however many choices it has.
-    void count_cached(size_t index, int n_cached) {
-        if (index % size_t(params_.n_cmpl) == 0) {
-            writer_->usage.cached += n_cached - choices_[index].n_cached;
-            choices_[index].n_cached = n_cached;
+    // A prompt counts once, however many choices it has. The prompt cache may have put other tokens into it.
+    template <typename Result> void count_prompt(const Result & result) {
+        if (result.index % size_t(params_.n_cmpl) == 0) {
+            Progress & choice = choices_.at(result.index);
+            writer_->usage.prompt += result.n_prompt_tokens - std::exchange(choice.n_prompt, result.n_prompt_tokens);
+            writer_->usage.cached += result.n_prompt_tokens_cache - std::exchange(choice.n_cached, result.n_prompt_tokens_cache);
         }
     }
 
     void take_partial(const server_task_result_cmpl_partial & result) {
-        count_cached(result.index, result.n_prompt_tokens_cache);
+        count_prompt(result);
         if (result.is_begin) {
             return;
         }
@@ -181,7 +184,7 @@ class Replying {
             choice.tokens.drop_last();
         }
         const common_chat_msg & said = message(result.index);
-        count_cached(result.index, result.n_prompt_tokens_cache);
+        count_prompt(result);
         writer_->usage.generated += result.n_decoded;
         writer_->usage.reasoning += std::min(result.n_decoded, int(common_tokenize(vocab_, said.reasoning_content, false, true).size()));
         writer_->advance(result.index, said, result.stop == STOP_TYPE_WORD ? choice.tokens.take(choice.unparsed.content.size()) : choice.tokens.take());

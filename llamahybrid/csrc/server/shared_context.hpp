@@ -15,17 +15,15 @@ class SwappedState {
   public:
     explicit operator bool() const { return is_out_; }
 
-    template <typename Slot> void swap_out(Slot & slot) {
-        if (slot.prompt.n_tokens() > 0) {
-            model_ = read(slot.ctx_tgt, slot.id);
-            drafter_ = read(slot.ctx_dft, slot.id);
-        }
-        slot.mem.seq_rm(slot.id, -1, -1);
+    void swap_out(llama_seq_id sequence, const common_memory & memory) {
+        model_ = read(memory.ctx_tgt, sequence);
+        drafter_ = read(memory.ctx_dft, sequence);
+        memory.seq_rm(sequence, -1, -1);
         is_out_ = true;
     }
 
-    template <typename Slot> void swap_in(Slot & slot) {
-        if (!write(slot.ctx_tgt, slot.id, model_) || !write(slot.ctx_dft, slot.id, drafter_)) {
+    void swap_in(llama_seq_id sequence, const common_memory & memory) {
+        if (!write(memory.ctx_tgt, sequence, model_) || !write(memory.ctx_dft, sequence, drafter_)) {
             throw std::runtime_error("a request that had to wait cannot be put back into the context");
         }
         *this = {};
@@ -41,8 +39,11 @@ class SwappedState {
 
   private:
     static std::vector<uint8_t> read(llama_context * ctx, llama_seq_id sequence) {
-        std::vector<uint8_t> state(ctx ? llama_state_seq_get_size(ctx, sequence) : 0);
-        if (ctx && llama_state_seq_get_data(ctx, state.data(), state.size(), sequence) != state.size()) {
+        if (!ctx || llama_memory_seq_pos_max(llama_get_memory(ctx), sequence) < 0) {
+            return {};
+        }
+        std::vector<uint8_t> state(llama_state_seq_get_size(ctx, sequence));
+        if (llama_state_seq_get_data(ctx, state.data(), state.size(), sequence) != state.size()) {
             throw std::runtime_error("a request that has to wait cannot be taken out of the context");
         }
         return state;
@@ -59,8 +60,7 @@ class SwappedState {
 template <typename Slot> struct SharedContext {
     int n_cells;
     int longest_draft;
-    // The first moves an idle slot's prompt to the prompt cache, and the second brings a request's from there.
-    std::function<void(Slot &)> evict_idle, fetch_cached_prompt;
+    std::function<void(Slot &)> evict; // moves a slot's tokens to the prompt cache
 
     void share_among(std::vector<Slot> & slots) const {
         std::vector<Slot *> returning;
@@ -74,27 +74,21 @@ template <typename Slot> struct SharedContext {
             n_free -= runs ? cells_for(*slot) : 0;
             if (!runs && !slot->swapped) {
                 SLT_INF(*slot, "%s", "the context is full: this request waits for an earlier one to end\n");
-                slot->swapped.swap_out(*slot);
+                if (!slot->stats.is_set()) { // its tokens are an earlier request's
+                    evict(*slot);
+                }
+                slot->swapped.swap_out(slot->id, slot->mem);
             } else if (runs && slot->swapped) {
                 returning.push_back(slot);
             }
         }
         for (Slot & slot : slots) {
             if (!returning.empty() && !slot.is_processing()) {
-                evict_idle(slot);
+                evict(slot);
             }
         }
         for (Slot * slot : returning) {
-            slot->swapped.swap_in(*slot);
-        }
-        // A cached prompt may be longer than the request that it serves, so the room is shared out again.
-        for (Slot * slot : returning) {
-            if (slot->prompt.n_tokens() == 0 && !slot->task->is_stateless()) {
-                fetch_cached_prompt(*slot);
-            }
-        }
-        if (!returning.empty()) {
-            share_among(slots);
+            slot->swapped.swap_in(slot->id, slot->mem);
         }
     }
 
