@@ -88,7 +88,8 @@ class LoadSettings:
     n_parallel: int | None = row(
         number(1, 255), "how many calls decode together: 16, or 1 where each would take memory of its own")
     prompt_cache_mib: float | None = row(
-        kinds.MIB_OR_NO_LIMIT, "MiB of RAM for the prompt cache; 0 keeps only what is in the context, and -1 sets no limit",
+        kinds.MIB_OR_NO_LIMIT,
+        "MiB of RAM for the prompt cache; 0 keeps only what is in the context, and -1 sets no limit",
         "--cache-ram -cram $CACHE_RAM")
     prompt_cache_disk_mib: float | None = row(
         MIB, "keep the prompt cache on disk too, within so many MiB, so that it lasts across restarts",

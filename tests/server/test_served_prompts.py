@@ -16,6 +16,7 @@ from support.served_prompts import (
     PROBED,
     ask,
     assert_fresh,
+    assert_reuses,
     assert_same,
     check_random_session,
     n_cached,
@@ -125,8 +126,7 @@ def test_each_choice_can_be_continued(url):
     prompt = random_tokens(100, 71)
     for choice in ask(url, prompt, n=3, n_predict=12, temperature=2, seed=1):
         longer = [*prompt, *choice["tokens"], 1, 2]
-        assert n_cached(reply := ask(url, longer)) == 111
-        assert_fresh(url, reply, longer)
+        assert_reuses(111, url, longer)
 
 
 def test_an_image_is_reused_only_for_the_same_image(url):
@@ -158,8 +158,7 @@ def test_a_saved_slot_has_its_checkpoints(url):
     post(url, "slots/0?action=save", slot)
     post(url, "slots/1?action=restore", slot)  # whose cells and checkpoints serve only each other
     ask(url, random_tokens(50, 74), id_slot=1)
-    assert n_cached(reply := ask(url, edited := [*prompt[:-3], 1, 2])) == 92
-    assert_fresh(url, reply, edited)
+    assert_reuses(92, url, [*prompt[:-3], 1, 2])
 
 
 CALL = (
@@ -247,8 +246,7 @@ def test_each_adapter_has_prompts_of_its_own(serve, tiny, tmp_path, monkeypatch)
         others = [[number, *prompt] for number in range(3)]
         ask(url, others, **adapters[0], n_predict=20)  # they share no batch before the invocation
         for other in others:
-            assert n_cached(reply := ask(url, other)) == 100
-            assert_fresh(url, reply, other)
+            assert_reuses(100, url, other)
 
 
 @pytest.mark.extended

@@ -13,10 +13,11 @@ from support import fixtures, vision
 from support.probe import random_tokens
 from support.processes import LLAMAHYBRID, exchange, http_server
 from support.reciter import Reciter
-from support.served_prompts import EXACT, ask, assert_fresh, n_cached
+from support.served_prompts import EXACT, ask, assert_fresh, assert_reuses, n_cached
 
 from devtools.synthetic import write_model
 from llamahybrid._cli import main, server_command
+from llamahybrid._engine.runner import shared_prefix
 from llamahybrid._store.folders import prompts_folder
 
 PROMPT = random_tokens(300)
@@ -49,8 +50,7 @@ def test_a_prompt_outlasts_a_restart_and_the_command_clears_it(tiny, capsys):
     assert report["kinds"]["kv"]["files"] == 2 and f"in {len(files)} files" in cache(capsys)
 
     with serving(tiny("mtp")) as url:
-        assert n_cached(reply := ask(url, longer)) == 319
-        assert_fresh(url, reply, longer)
+        assert_reuses(319, url, longer)
         assert cache(capsys, "clear", "--json")["size_bytes"] >= report["size_bytes"]
         assert not any(file.exists() for file in files if file.suffix == ".kv") and other.exists()
         assert_fresh(url, ask(url, longer), longer)
@@ -94,8 +94,7 @@ def test_it_outlasts_a_sleep_unless_the_model_is_replaced(disk_mib, tiny, tmp_pa
     with serving(model, "--sleep-idle-seconds", 1, "--cache-disk", disk_mib) as url:
         longer = [*PROMPT, *ask(url, PROMPT, n_predict=20)["tokens"], 1, 2]
         wait_until_asleep(url)
-        assert n_cached(reply := ask(url, longer)) == 319
-        assert_fresh(url, reply, longer)
+        assert_reuses(319, url, longer)
         wait_until_asleep(url)
         write_model(model, fixtures.SHAPES["mtp"], seed=1)
         assert n_cached(ask(url, longer)) == 0
@@ -164,11 +163,10 @@ def test_opencode_reads_no_prefix_twice(tmp_path):
     assert sum("<tool_response>" in text for text in texts) >= 3
     pattern = r"prompt eval time = .*? / +(\d+) tokens"
     computed = [int(count) for log in logs for count in re.findall(pattern, log.read_text())]
-    seen, new = [""], []
+    seen, new = [[]], []
     for text in texts:  # a byte is at most one token
-        new.append(
-            len(text.encode()) - max(len(os.path.commonprefix([text, each])) for each in seen)
-        )
-        seen.append(text)
+        tokens = list(text.encode())
+        new.append(len(tokens) - max(shared_prefix(tokens, each) for each in seen))
+        seen.append(tokens)
     print(*zip(map(len, texts), new, computed, strict=True), sep="\n")
     assert sum(computed) <= sum(new)

@@ -1,13 +1,14 @@
 """Whether a server's reply from a reused prefix is that of a fresh read."""
 
 import random
+import shlex
 
 import pytest
 
 from support.probe import random_tokens
 from support.processes import exchange
 
-EXACT = "-fa off -ctk f32 -ctv f32 -ctkd f32 -ctvd f32 --mtp-min-output-tokens none".split()
+EXACT = shlex.split("-fa off -ctk f32 -ctv f32 -ctkd f32 -ctvd f32 --mtp-min-output-tokens none")
 ENDLESS = {"temperature": 0, "logit_bias": [[256, False], [258, False]], "return_tokens": True}
 PROBED = {"n_predict": 5, "n_probs": 8, **ENDLESS}
 
@@ -38,6 +39,12 @@ def assert_same(reply, fresh):
 
 def assert_fresh(url, reply, prompt, **more):
     assert_same(reply, ask(url, prompt, cache_prompt=False, **more))
+
+
+def assert_reuses(n_tokens, url, prompt):
+    reply = ask(url, prompt)
+    assert n_cached(reply) == n_tokens
+    assert_fresh(url, reply, prompt)
 
 
 def check_random_session(url, seed, n_turns=8, longest=600):
