@@ -120,7 +120,7 @@ def _opencode(model, flags, project, log):
     """Gives a function that has opencode take one turn."""
     command = [*LLAMAHYBRID, "serve", model, "-c", 65536, "--cache-disk", 512, "--log-file", log]
     with http_server(
-        [*command, "--temp", 1, "--top-p", 1, *flags], stderr=subprocess.DEVNULL
+        [*command, "-t", 1, "-tb", 1, "--temp", 1, "--top-p", 1, *flags], stderr=subprocess.DEVNULL
     ) as url:
         provider = {"npm": "@ai-sdk/openai-compatible", "options": {"baseURL": f"{url}/v1"}}
         provider["models"] = {"local": {"limit": {"context": 65536, "output": 8192}}}
@@ -129,6 +129,7 @@ def _opencode(model, flags, project, log):
         offline = ["MODELS_FETCH", "AUTOUPDATE", "DEFAULT_PLUGINS", "LSP_DOWNLOAD"]
         environment = {f"OPENCODE_DISABLE_{name}": "1" for name in offline}
         environment |= {"HOME": str(project.parent), "PATH": os.environ["PATH"]}
+        environment |= {"npm_config_offline": "true", "npm_config_fetch_retries": "0"}
         environment["OPENCODE_CONFIG_CONTENT"] = json.dumps(config)
         yield lambda *words: subprocess.run(
             ["opencode", "run", *words],
@@ -136,7 +137,7 @@ def _opencode(model, flags, project, log):
             env=environment,
             stdin=subprocess.DEVNULL,
             check=True,
-            timeout=240,
+            timeout=600,
         )
 
 
