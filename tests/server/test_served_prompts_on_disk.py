@@ -112,7 +112,7 @@ def test_its_ram_is_planned_unless_it_is_given(flags, expected, tiny, capsys, kn
 
 def _call(name, key, value):
     call = f"<function={name}>\n<parameter={key}>\n{value}\n</parameter>\n</function>"
-    return f"I will use {name} on {value}.\n</think>\n\n<tool_call>\n{call}\n</tool_call>"
+    return f"Let me think.\n</think>\n\n<tool_call>\n{call}\n</tool_call>"
 
 
 @contextlib.contextmanager
@@ -147,11 +147,11 @@ def test_opencode_reads_no_prefix_twice(tmp_path):
     (project := tmp_path / "project").mkdir()
     for name in ("a.txt", "b.txt"):
         (project / name).write_text(f"This is {name}.\n" * 20)
-    texts = ["That is all.\n</think>\n\nI have read the files."]
+    texts = ["Let me think.\n</think>\n\nI have read the files."]
     texts += [_call("read", "filePath", project / name) for name in ("a.txt", "b.txt")]
     model = Reciter(texts).write(tmp_path / "reciter.gguf", recurrent=True)
     (prompts := tmp_path / "prompts").mkdir()
-    flags = ["--log-prompts-dir", prompts, *Reciter(texts).flags_for_even_odds()]
+    flags = ["--log-prompts-dir", prompts, *Reciter(texts).flags_against_the_first()]
     logs = [tmp_path / "first.log", tmp_path / "second.log"]
     with _opencode(model, flags, project, logs[0]) as say:
         say("Read the files.")

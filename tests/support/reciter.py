@@ -26,9 +26,10 @@ class Reciter:
     def bias(self, text):
         return {str(token): 10 for token in self._tokens[text]}
 
-    def flags_for_even_odds(self):
-        """For a server that is to sample among the texts, whose first tokens must differ."""
-        return ["--logit-bias", f"{next(iter(self._tokens.values()))[0]}-5"]
+    def flags_against_the_first(self):
+        """A server that samples then says the first text about one time in four."""
+        first, *others = map(set, self._tokens.values())
+        return [word for token in first.difference(*others) for word in ("-l", f"{token}-6")]
 
     def write(self, path, *, recurrent=False):
         n_vocab = FIRST_TAG + len(self._pieces)
