@@ -123,7 +123,7 @@ void redefine_prompt_flags(std::vector<common_arg> & flags) {
     const auto redefine = [&](Text name, Text help, void (*handler)(common_params &, Text)) {
         for (common_arg & flag : flags) {
             if (std::count(flag.args.begin(), flag.args.end(), name)) {
-                flag.help = help;
+                flag.help = flag.env ? help + "\n(env: " + flag.env + ")" : help;
                 flag.handler_int = nullptr;
                 flag.handler_string = handler;
             }
