@@ -1,5 +1,6 @@
 """A small encoder of Qwen2-VL's kind with random weights, and images for it."""
 
+import base64
 import io
 
 import gguf
@@ -59,3 +60,9 @@ def asking(*parts):
         for part in parts
     ]
     return {"role": "user", "content": content}
+
+
+def part(*shape):
+    """`noise` as a client sends it."""
+    url = "data:image/png;base64," + base64.b64encode(noise(*shape)).decode()
+    return {"type": "image_url", "image_url": {"url": url}}
