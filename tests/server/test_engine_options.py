@@ -110,9 +110,7 @@ def test_both_teach_a_template_tool_calls_and_read_the_effort_alike(serve, load,
     template = Template(load(path)._model)
 
     def in_python(**request):
-        return ChatSession(template, ChatRequest(template, **request).for_template).describe()[
-            "prompt"
-        ]
+        return ChatSession(template, ChatRequest(template, **request).for_template).facts["prompt"]
 
     with serve(path, "-c", 512) as url:
         for shown, request in {
