@@ -82,7 +82,7 @@ double error_of(ggml_type type, const lh::RowKernel & kernel, Case kind, int64_t
 
 int main() {
     constexpr double TOLERANCE = 2e-5;
-    constexpr int SIZES[][3] = { { 1, 1, 1 }, { 3, 5, 2 }, { 2, 3, 3 }, { 9, 2, 4 }, { 2, 3, 6 }, { 1, 16, 8 }, { 11, 19, 9 }, { 2, 33, lh::MAX_KERNEL_INPUTS } };
+    constexpr int SIZES[][3] = { { 1, 1, 1 }, { 3, 5, 2 }, { 2, 3, 3 }, { 9, 2, 4 }, { 2, 3, 6 }, { 1, 16, 8 }, { 11, 19, 9 }, { 1, 7, 5 }, { 3, 17, 10 }, { 1, 8, 15 }, { 2, 33, lh::MAX_KERNEL_INPUTS } };
     bool all_right = true;
     for (const lh::InstructionSet & set : lh::instruction_sets()) {
         for (int number = 0; number < GGML_TYPE_COUNT; ++number) {

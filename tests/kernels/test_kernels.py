@@ -1,4 +1,4 @@
-"""Our kernels for the CPU's experts, and the models that run on them without a cache."""
+"""Our kernels and ops for the CPU, and the models that run on them without a cache."""
 
 import dataclasses
 import json
@@ -18,14 +18,57 @@ TYPES = """q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 mxfp4 q2_K q3_K q4_K q5_K q6_K
 iq2_xxs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs"""
 
 
-def test_each_kernel_agrees_with_the_dequantised_weights():
+def checked_by(program):
     build = ROOT / "build/native"
-    subprocess.run(["cmake", "--build", build, "--target", "check-kernels"], check=True)
-    result = subprocess.run([build / "bin/check-kernels"], capture_output=True, text=True)
+    subprocess.run(["cmake", "--build", build, "--target", program], check=True)
+    result = subprocess.run([build / "bin" / program], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
     rows = [line.split() for line in result.stdout.splitlines()]
-    checked = {kind for name, kind, *_ in rows if name == kernels.in_use()}
-    assert checked == set(TYPES.split())
+    return {kind for name, kind, *_ in rows if name == kernels.in_use()}
+
+
+def test_each_kernel_agrees_with_the_dequantised_weights():
+    assert checked_by("check-kernels") == set(TYPES.split())
+
+
+def test_each_op_agrees_with_its_definition():
+    ops = {"mul_mat", "attention", "delta_net", "convolution", "left_to_ggml"}
+    assert checked_by("check-ops") == ops
+
+
+def logits_of(path, **arguments):
+    with Probe(path, **arguments) as llm:
+        return [llm.decode(random_tokens(size, size)) for size in (40, 1, 3, 1)]
+
+
+# Each setting leaves one of our ops as the only difference from llama.cpp, whose attention rounds queries to F16.
+@pytest.mark.parametrize(
+    ("model", "settings", "tolerance"),
+    [
+        ("qwen35moe", EXACT, 2e-5),
+        ("mtp", EXACT | {"draft": "mtp"}, 2e-5),
+        ("qwen3moe", {}, 2e-3),
+        ("gpt-oss", {}, 2e-3),
+    ],
+)
+def test_our_ops_run_in_a_model_and_give_llama_cpps_logits(model, settings, tolerance, tiny):
+    with kernels.stock():
+        expected = logits_of(tiny(model), **settings)
+    errors = list(map(relative_error, logits_of(tiny(model), **settings), expected))
+    assert 0 < min(errors) and max(errors) < tolerance
+
+
+@pytest.mark.parametrize("node", ["conv_input", "state_predelta", "conv_output_raw", "new_state"])
+def test_a_watched_node_has_its_usual_values(node, tiny):
+    def watched():
+        with Probe(tiny("qwen35moe"), watch=f"{node}-0", **EXACT) as llm:
+            llm.decode(random_tokens(5))
+            llm.decode(random_tokens(2))
+            return llm.values[f"{node}-0"]
+
+    with kernels.stock():
+        expected = watched()
+    assert relative_error(watched(), expected) < 1e-5
 
 
 def first_layer(path, **arguments):
@@ -86,7 +129,7 @@ print((memory.rss - memory.shared) >> 20)
 """
 
 
-def test_experts_are_mapped_and_not_repacked(granite):
+def test_weights_are_mapped_and_not_repacked(granite):
     ours = int(run_python(PRIVATE_MIB, granite).stdout)
     stock = run_python(PRIVATE_MIB, granite, env=os.environ | {kernels.VARIABLE: kernels.STOCK})
     assert ours < int(stock.stdout) - 400

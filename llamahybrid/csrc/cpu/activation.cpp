@@ -1,5 +1,7 @@
 #include "cpu/activation.hpp"
 
+#include "cpu/kernels/instruction_sets.hpp"
+
 #include <algorithm>
 #include <cstring>
 
@@ -32,6 +34,10 @@ inline float gelu(float x) {
 } // namespace
 
 void Activation::apply(const float * gate, const float * up, float * out, int64_t n) const {
+    static const std::vector<InstructionSet> sets = instruction_sets();
+    if (kind == SILU && gate && n % FLOAT_KERNEL_STEP == 0 && !sets.empty()) {
+        return sets.front().floats->gated_silu(gate, up, out, n);
+    }
     const auto each = [&](auto f) {
         for (int64_t i = 0; gate && i < n; ++i) {
             out[i] = f(gate[i], up[i]);

@@ -42,7 +42,7 @@ RowKernel kernel_for(const InstructionSet & set, ggml_type type) {
 InstructionSet chosen_instruction_set() {
     static const std::vector<InstructionSet> sets = [] {
         std::vector<InstructionSet> all = instruction_sets();
-        all.push_back({ "llama.cpp", [](ggml_type) { return RowKernel{}; } });
+        all.push_back({ "llama.cpp", [](ggml_type) { return RowKernel{}; }, nullptr });
         return all;
     }();
     const auto find = [](const std::string & name) { return std::find_if(sets.begin(), sets.end(), [&](const InstructionSet & set) { return set.name == name; }); };

@@ -5,6 +5,13 @@
 
 namespace lh {
 
+// On Arm, llama.cpp's repacked kernels have matrix instructions that ours lack, so it keeps the dense weights that it can repack.
+#if defined(__x86_64__) || defined(_M_X64)
+constexpr bool MULTIPLIES_DENSE_WEIGHTS_IN_PLACE = true;
+#else
+constexpr bool MULTIPLIES_DENSE_WEIGHTS_IN_PLACE = false;
+#endif
+
 // The one that LLAMAHYBRID_CPU_KERNELS names, or the fastest. Throws for a name that this processor lacks.
 InstructionSet chosen_instruction_set();
 

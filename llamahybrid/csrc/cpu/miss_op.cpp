@@ -35,18 +35,21 @@ template <typename T> void grow(std::vector<T> & buffer, size_t bytes) {
     buffer.resize(std::max(buffer.size(), bytes / sizeof(T)));
 }
 
-// out[i][row] = factors[i] * scale * (weights[row] . inputs[i]) + bias[row], the bias times the factor too if `weighs_bias`
-void multiply(const ExpertMatrix & matrix, int expert, const char * data, int64_t row, int64_t n_rows,
-              const void * const * inputs, const float * factors, bool weighs_bias, int n_inputs, float * out) {
-    const ggml_tensor * w = matrix.tensor;
-    row += matrix.first_row;
-    matrix.kernel.dot({ w->type, data + row * w->nb[1], w->nb[1], n_rows, w->ne[0] }, inputs, n_inputs, out);
+const char * rows_at(const ExpertMatrix & matrix, const char * data, int64_t row) {
+    return data + (matrix.first_row + row) * matrix.tensor->nb[1];
+}
 
-    const float * bias = matrix.bias ? matrix.bias + expert * w->ne[1] + row : nullptr;
-    for (int i = 0; i < n_inputs; ++i, out += n_rows) {
-        const float factor = factors[i] * (matrix.scale ? matrix.scale[expert] : 1.0f), bias_factor = weighs_bias ? factors[i] : 1.0f;
-        for (int64_t r = 0; r < n_rows && (bias || factor != 1); ++r) {
-            out[r] = out[r] * factor + (bias ? bias[r] * bias_factor : 0.0f);
+// out[i][row] = factors[i] * scale * (weights[row] . inputs[i]) + bias[row]. Without factors, they are 1.
+void multiply(const ExpertMatrix & matrix, int expert, const char * data, int64_t row, int64_t n_rows, const char * next,
+              const void * const * inputs, const float * factors, int n_inputs, float * out) {
+    const ggml_tensor * w = matrix.tensor;
+    matrix.kernel.dot({ w->type, rows_at(matrix, data, row), w->nb[1], n_rows, w->ne[0], next }, inputs, n_inputs, out);
+
+    const float * bias = matrix.bias ? matrix.bias + expert * w->ne[1] + matrix.first_row + row : nullptr;
+    for (int i = 0; i < n_inputs && (bias || factors || matrix.scale); ++i, out += n_rows) {
+        const float factor = (factors ? factors[i] : 1.0f) * (matrix.scale ? matrix.scale[expert] : 1.0f);
+        for (int64_t r = 0; r < n_rows; ++r) {
+            out[r] = out[r] * factor + (bias ? bias[r] : 0.0f);
         }
     }
 }
@@ -261,19 +264,19 @@ void MissOp::gate_and_up(const ExpertWeights & weights, const Missed & missed, i
     float gate[MAX_KERNEL_INPUTS * MAX_TASK_ROWS], up[MAX_KERNEL_INPUTS * MAX_TASK_ROWS];
     for (int first = missed.first_use, end = first + missed.n_uses; first < end; first += MAX_KERNEL_INPUTS) {
         const int n = std::min(MAX_KERNEL_INPUTS, end - first);
-        const auto project = [&](const ExpertMatrix & matrix, const char * data, float * out) {
+        const auto project = [&](const ExpertMatrix & matrix, const char * data, const char * next, float * out) {
             const void * inputs[MAX_KERNEL_INPUTS];
             float factors[MAX_KERNEL_INPUTS];
             for (int i = 0; i < n; ++i) {
                 inputs[i] = packed_input(weights, matrix, uses_[first + i].token);
-                factors[i] = weights.weighs_input ? uses_[first + i].weight : 1.0f;
+                factors[i] = uses_[first + i].weight;
             }
-            multiply(matrix, missed.expert, data, row, n_rows, inputs, factors, /* weighs_bias */ false, n, out);
+            multiply(matrix, missed.expert, data, row, n_rows, next, inputs, weights.weighs_input ? factors : nullptr, n, out);
         };
         if (weights.gate.tensor) {
-            project(weights.gate, missed.gate, gate);
+            project(weights.gate, missed.gate, rows_at(weights.up, missed.up, row), gate);
         }
-        project(weights.up, missed.up, up);
+        project(weights.up, missed.up, nullptr, up);
         for (int i = 0; i < n; ++i) {
             weights.activation.apply(weights.gate.tensor ? gate + i * n_rows : nullptr, up + i * n_rows, &hidden_[(first + i) * n_ff + row], n_rows);
         }
@@ -286,8 +289,9 @@ void MissOp::down(const ExpertWeights & weights, const Wave & wave, ggml_tensor 
     const auto kept_rows_of = [&](int use) { return &products_[use * out->ne[0] + row]; };
     const auto add = [&](int use, const float * values) {
         float * sums = rows_of(uses_[use].token);
+        const float factor = weights.weighs_input ? 1.0f : uses_[use].weight;
         for (int64_t r = 0; r < n_rows; ++r) {
-            sums[r] += values[r];
+            sums[r] += factor * values[r];
         }
     };
     for (int token = 0; token < out->ne[1] && wave.first == 0; ++token) {
@@ -296,15 +300,14 @@ void MissOp::down(const ExpertWeights & weights, const Wave & wave, ggml_tensor 
     float products[MAX_KERNEL_INPUTS * MAX_TASK_ROWS];
     for (int index = wave.first; index < wave.end; ++index) {
         const Missed & missed = missed_[index];
+        const char * next = index + 1 < wave.end ? rows_at(weights.down, missed_[index + 1].down, row) : nullptr;
         for (int first = missed.first_use, end = first + missed.n_uses; first < end; first += MAX_KERNEL_INPUTS) {
             const int n = std::min(MAX_KERNEL_INPUTS, end - first);
             const void * inputs[MAX_KERNEL_INPUTS];
-            float factors[MAX_KERNEL_INPUTS];
             for (int i = 0; i < n; ++i) {
                 inputs[i] = packed_hidden(weights, first + i);
-                factors[i] = weights.weighs_input ? 1.0f : uses_[first + i].weight;
             }
-            multiply(weights.down, missed.expert, missed.down, row, n_rows, inputs, factors, /* weighs_bias */ true, n, products);
+            multiply(weights.down, missed.expert, missed.down, row, n_rows, next, inputs, nullptr, n, products);
             for (int i = 0; i < n; ++i) {
                 if (out_of_order_) {
                     std::copy_n(products + i * n_rows, n_rows, kept_rows_of(first + i));

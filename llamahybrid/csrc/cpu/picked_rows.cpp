@@ -3,6 +3,7 @@
 #include "base/host_model.hpp"
 #include "cpu/kernel_choice.hpp"
 #include "cpu/kernels/instruction_sets.hpp"
+#include "cpu/prefetch.hpp"
 
 #include <array>
 #include <numeric>
@@ -13,16 +14,6 @@ namespace lh {
 namespace {
 
 constexpr int ROWS_AHEAD = 3, N_BUCKETS = 2048;
-
-// The rows are scattered, so the hardware cannot guess the next.
-void prefetch([[maybe_unused]] const char * row, [[maybe_unused]] size_t size) {
-#ifdef __GNUC__
-    for (size_t at = 0; at < size; at += sizeof(CacheLine)) {
-        __builtin_prefetch(row + at);
-    }
-    __builtin_prefetch(row + size - 1);
-#endif
-}
 
 // The places of `ids`, roughly by rising id. Rows that are read in their order in memory share
 // their page tables' cache lines, which saves a third of the time.
@@ -60,7 +51,7 @@ void run(ggml_tensor * out, int thread, int n_threads, void * user_data) {
     const auto row = [&](int64_t i) { return static_cast<const char *>(matrix->data) + ids[order[i]] * stride; };
     for (int64_t i = count * thread / n_threads, end = count * (thread + 1) / n_threads; i < end; ++i) {
         if (i + ROWS_AHEAD < end) {
-            prefetch(row(i + ROWS_AHEAD), stride);
+            prefetch_bytes(row(i + ROWS_AHEAD), stride);
         }
         kernel.dot({ matrix->type, row(i), stride, 1, width }, &input, 1, static_cast<float *>(out->data) + order[i]);
     }

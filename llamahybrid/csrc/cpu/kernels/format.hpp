@@ -41,16 +41,14 @@ template <typename Position> INLINE Vec bit_fields(Vec twice, int n_bits, Positi
 
 // Inputs are rounded as ggml rounds them for Q8_0, and for Q8_K below.
 struct Q8_0Activations {
-    static constexpr int WIDTH = 32;
+    static constexpr int WIDTH = 32, TILE_BYTES = 320; // that a tile reads of 256 values
     int8_t q[WIDTH];
-    int32_t negated_lane_totals[8];
     float scale, total;
 
     INLINE void pack(const float * x) {
         const float most = largest_magnitude(x, WIDTH), factor = most > 0 ? 127 / most : 0;
         scale = rounded_to_half(most / 127);
         total = float(round_16(x, factor, q) + round_16(x + 16, factor, q + 16));
-        store(negated_lane_totals, lanes(0) - add_dots<1, 1>(lanes(0), [](int) { return bytes(1); }, [&](int) { return load(q); }));
     }
 };
 
@@ -58,7 +56,7 @@ struct Q8_0Activations {
 constexpr int paired_group(int v, int side) { return v / 4 * 4 + v / 2 % 2 + 2 * side; }
 
 struct alignas(32) Q8_KActivations {
-    static constexpr int WIDTH = QK_K;
+    static constexpr int WIDTH = QK_K, TILE_BYTES = 384;
     int8_t q[WIDTH];
     float side_totals[2][8], totals[8];
     float scale;
@@ -91,6 +89,7 @@ template <typename BlockType, typename InputType, int LARGEST_QUANT, int CODE_OF
     static constexpr bool HAS_MINIMUM = false; // if so, it has minimums(side) and no OFFSET
     static constexpr int N_SIDES = 1;          // 2 where the sides have scales of their own
     static constexpr bool PAIRED = false;      // two vectors share their scales, which saves a multiplication
+    static constexpr bool HAS_SIGNS = false;   // if so, `code - OFFSET` is also given as magnitudes(v) and signs(v)
     static constexpr int MIN_INPUTS_FOR_TILES = 5;
 
     const Block & block;
@@ -99,7 +98,7 @@ template <typename BlockType, typename InputType, int LARGEST_QUANT, int CODE_OF
     INLINE Floats scale() const { return half_at(&block); }
 };
 
-// One scale() for the block. An OFFSET is a power of two.
+// One scale() for the block.
 template <typename Block, int MAX_QUANT, int OFFSET = 0> using BlockFormat = Format<Block, Q8_0Activations, MAX_QUANT, OFFSET>;
 // 256 weights. Vector v's scale is scale() times lane v of scales(side).
 template <typename Block, int MAX_QUANT, int OFFSET = 0> using SuperBlockFormat = Format<Block, Q8_KActivations, MAX_QUANT, OFFSET>;

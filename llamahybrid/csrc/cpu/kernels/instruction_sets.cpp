@@ -11,6 +11,7 @@
 namespace lh {
 
 RowKernel avx2_kernel(ggml_type), avx_vnni_kernel(ggml_type), avx512_kernel(ggml_type), neon_kernel(ggml_type);
+const FloatKernels * avx2_floats(), * avx_vnni_floats(), * avx512_floats(), * neon_floats();
 
 #ifdef LH_AVX2
 
@@ -49,14 +50,14 @@ std::vector<InstructionSet> instruction_sets() {
         return sets;
     }
     if (has(7, 0, EBX, AVX512_F_DQ_BW_VL) && has(7, 0, ECX, AVX512_VNNI) && system_saves(ZMM)) {
-        sets.push_back({ "avx512", avx512_kernel });
+        sets.push_back({ "avx512", avx512_kernel, avx512_floats() });
     }
 #ifdef LH_AVX_VNNI
     if (constexpr uint32_t AVX_VNNI = 1u << 4; has(7, 1, EAX, AVX_VNNI)) {
-        sets.push_back({ "avx-vnni", avx_vnni_kernel });
+        sets.push_back({ "avx-vnni", avx_vnni_kernel, avx_vnni_floats() });
     }
 #endif
-    sets.push_back({ "avx2", avx2_kernel });
+    sets.push_back({ "avx2", avx2_kernel, avx2_floats() });
     return sets;
 }
 
@@ -64,9 +65,9 @@ std::vector<InstructionSet> instruction_sets() {
 
 std::vector<InstructionSet> instruction_sets() {
 #if defined(LH_NEON) && defined(__APPLE__)
-    return { { "neon", neon_kernel } };
+    return { { "neon", neon_kernel, neon_floats() } };
 #elif defined(LH_NEON) && defined(__linux__)
-    return std::vector<InstructionSet>(getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? 1 : 0, { "neon", neon_kernel });
+    return std::vector<InstructionSet>(getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? 1 : 0, { "neon", neon_kernel, neon_floats() });
 #else
     return {};
 #endif

@@ -1,6 +1,7 @@
 // Dot products of a run of weight rows with some input vectors, each row being read once.
 #pragma once
 
+#include "cpu/kernels/float_kernels.hpp"
 #include "ggml.h"
 
 namespace lh {
@@ -13,6 +14,7 @@ struct Rows {
     size_t stride;
     int64_t count;
     int64_t width;
+    const char * next = nullptr; // rows that the caller multiplies next, whose start is prefetched
 };
 
 // Inputs are packed (quantised, for quantised weights) once, and used for many rows.
@@ -35,6 +37,7 @@ constexpr size_t packed_size(int64_t width) {
 struct InstructionSet {
     const char * name;
     RowKernel (*own)(ggml_type type); // null members for a type that we have no kernel for
+    const FloatKernels * floats;      // null for llama.cpp's own path
 };
 
 } // namespace lh

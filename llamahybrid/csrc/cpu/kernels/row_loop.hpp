@@ -9,12 +9,10 @@ namespace {
 
 constexpr size_t PREFETCH_DISTANCE = 3072;
 
-constexpr int log_2(int n) { return n > 1 ? 1 + log_2(n / 2) : 0; }
-
 // These are not local, as MSVC may take a local constant for a variable inside a lambda.
-template <typename F> constexpr int OFFSET_SHIFT = log_2(F::OFFSET);
 template <typename F> constexpr int AT_ONCE = F::PAIRED ? 2 : 1;
-template <typename F> constexpr int N_SUMS = F::SUPER_BLOCK ? 1 : 2; // a block of 32 is done sooner than an addition
+// A block of 32 is done sooner than an addition, and a grid's indices and signs take long to come back from memory.
+template <typename F, int N> constexpr int N_SUMS = !F::SUPER_BLOCK || (F::HAS_SIGNS && N == 1) ? 2 : 1;
 
 template <typename F, int N> INLINE void add_block(const F & format, const Q8_0Activations * const * inputs, int64_t at, Floats * sums) {
     const Floats scale = format.scale(), minimum = bias_of(format, 0) * floats(0.125f); // all eight lanes add it
@@ -22,8 +20,8 @@ template <typename F, int N> INLINE void add_block(const F & format, const Q8_0A
         const Vec codes = format.codes(v);
         unrolled<N>([&](const int i) INLINED {
             const Q8_0Activations & input = inputs[i][at * (F::WIDTH / 32) + v];
-            const Vec offsets = F::OFFSET ? load(input.negated_lane_totals) << OFFSET_SHIFT<F> : lanes(0);
-            const Floats dots = to_floats(add_dots<F::MAX_QUANT, 1>(offsets, [&](int) { return codes; }, [&](int) { return load(input.q); })) * scale;
+            const Floats plain = to_floats(add_dots<F::MAX_QUANT>(lanes(0), codes, load(input.q)));
+            const Floats dots = (F::OFFSET ? fmadd(plain, floats(-0.125f * F::OFFSET), floats(input.total)) : plain) * scale;
             sums[i] = fmadd(sums[i], F::HAS_MINIMUM ? fmadd(dots, minimum, floats(input.total)) : dots, floats(input.scale));
         });
     });
@@ -34,12 +32,22 @@ template <typename F, int N> INLINE void add_block(const F & format, const Q8_KA
     Vec dots[N] = {};
     unrolled<8 / AT_ONCE<F>>([&](const int step) INLINED {
         const int v = step * AT_ONCE<F>;
-        Vec codes[AT_ONCE<F>];
-        unrolled<AT_ONCE<F>>([&](const int k) INLINED { codes[k] = format.codes(v + k); });
+        Vec codes[AT_ONCE<F>], signs[AT_ONCE<F>];
+        unrolled<AT_ONCE<F>>([&](const int k) INLINED {
+            if constexpr (F::HAS_SIGNS) {
+                codes[k] = format.magnitudes(v + k);
+                signs[k] = format.signs(v + k);
+            } else {
+                codes[k] = format.codes(v + k);
+            }
+        });
         unrolled<N>([&](const int i) INLINED {
-            const Q8_KActivations & input = inputs[i][at];
-            dots[i] = scales.add_dots<F::MAX_QUANT, AT_ONCE<F>>(dots[i], F::PAIRED ? paired_group(v, 0) : v, F::PAIRED ? paired_group(v, 1) : v,
-                [&](int k) { return codes[k]; }, [&](int k) { return F::PAIRED ? load(input.paired[v + k]) : load(input.q + 32 * v); });
+            const auto quants = [&](int k) INLINED {
+                const Vec plain = F::PAIRED ? load(inputs[i][at].paired[v + k]) : load(inputs[i][at].q + 32 * v);
+                return F::HAS_SIGNS ? with_signs(plain, signs[k]) : plain;
+            };
+            dots[i] = scales.add_dots<F::HAS_SIGNS ? F::OFFSET : F::MAX_QUANT, AT_ONCE<F>>(dots[i], F::PAIRED ? paired_group(v, 0) : v, F::PAIRED ? paired_group(v, 1) : v,
+                                                                                           [&](int k) { return codes[k]; }, quants);
             in_order(dots[i]);
         });
     });
@@ -47,7 +55,7 @@ template <typename F, int N> INLINE void add_block(const F & format, const Q8_KA
     unrolled<N>([&](const int i) INLINED {
         const Q8_KActivations & input = inputs[i][at];
         Floats value = to_floats(dots[i]) * scale;
-        unrolled<HAS_BIAS<F> * F::N_SIDES>([&](const int side) INLINED {
+        unrolled<(HAS_BIAS<F> && !F::HAS_SIGNS) * F::N_SIDES>([&](const int side) INLINED {
             value = fmadd(value, biases[side], as_floats(load(F::N_SIDES == 2 ? input.side_totals[side] : input.totals)));
         });
         sums[i] = fmadd(sums[i], value, floats(input.scale));
@@ -66,17 +74,25 @@ template <typename F, int N> void dot_rows(const Rows & rows, const void * const
     for (int64_t row = 0; row < rows.count; ++row) {
         const Block * blocks = reinterpret_cast<const Block *>(rows.data + row * rows.stride);
         // What lies past the run belongs to another thread.
-        const size_t ahead = row * rows.stride + PREFETCH_DISTANCE < size ? PREFETCH_DISTANCE : 0;
-        Floats sums[N_SUMS<F>][N] = {};
+        const size_t offset = row * rows.stride + PREFETCH_DISTANCE;
+        const char * ahead = offset < size ? rows.data + offset : rows.next ? rows.next + (offset - size) : rows.data;
+        Floats sums[N_SUMS<F, N>][N] = {};
         int64_t at = 0;
-        for (; at + N_SUMS<F> <= n_blocks; at += N_SUMS<F>) {
-            unrolled<(N_SUMS<F> * sizeof(Block) + 63) / 64>([&](const int line) INLINED { prefetch(reinterpret_cast<const char *>(blocks + at) + ahead + 64 * line); });
-            unrolled<N_SUMS<F>>([&](const int k) INLINED { add_block<F, N>(F{ blocks[at + k] }, inputs, at + k, sums[k]); });
+        for (; at + N_SUMS<F, N> <= n_blocks; at += N_SUMS<F, N>) {
+            unrolled<(N_SUMS<F, N> * sizeof(Block) + 63) / 64>([&](const int line) INLINED { prefetch(ahead + at * sizeof(Block) + 64 * line); });
+            const F format{ blocks[at] };
+            if constexpr (N_SUMS<F, N> == 2) {
+                const F second{ blocks[at + 1] };
+                add_block<F, N>(format, inputs, at, sums[0]);
+                add_block<F, N>(second, inputs, at + 1, sums[1]);
+            } else {
+                add_block<F, N>(format, inputs, at, sums[0]);
+            }
         }
-        if (N_SUMS<F> > 1 && at < n_blocks) {
+        if (N_SUMS<F, N> > 1 && at < n_blocks) {
             add_block<F, N>(F{ blocks[at] }, inputs, at, sums[0]);
         }
-        unrolled<N>([&](const int i) INLINED { out[i * rows.count + row] = sum(N_SUMS<F> > 1 ? fmadd(sums[0][i], sums[N_SUMS<F> - 1][i], floats(1)) : sums[0][i]); });
+        unrolled<N>([&](const int i) INLINED { out[i * rows.count + row] = sum(N_SUMS<F, N> > 1 ? fmadd(sums[0][i], sums[N_SUMS<F, N> - 1][i], floats(1)) : sums[0][i]); });
     }
 }
 

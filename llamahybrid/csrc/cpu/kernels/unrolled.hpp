@@ -32,6 +32,14 @@ template <typename T> INLINE void keep_in_memory([[maybe_unused]] T & values) {
 #endif
 }
 
+// Or the compiler loads each part of the word by itself.
+template <typename T> INLINE T whole(T word) {
+#ifdef __GNUC__
+    asm("" : "+r"(word));
+#endif
+    return word;
+}
+
 // Keeps arrays of vectors in registers. MSVC has no pragma for it.
 template <int N, typename Body> INLINE void unrolled(const Body & body) {
     if constexpr (N > 0) {

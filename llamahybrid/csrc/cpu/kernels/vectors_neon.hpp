@@ -21,7 +21,7 @@ INLINE uint32x4_t load_half(const void * at) { return vreinterpretq_u32_u8(vld1q
 INLINE Vec load_halves(const void * low, const void * high) { return { load_half(low), load_half(high) }; }
 INLINE Vec load(const void * at) { return load_halves(at, static_cast<const char *>(at) + 16); }
 INLINE Vec load_twice(const void * at) { return load_halves(at, at); }
-INLINE void in_order(Vec &) {}
+template <typename T> INLINE void in_order(T &) {}
 INLINE void prefetch(const char * at) { __builtin_prefetch(at); }
 
 INLINE Vec widen(const void * bytes) {
@@ -49,6 +49,20 @@ template <typename Entry, typename Index> INLINE Vec gather(const Entry * table,
     return load(values);
 }
 
+INLINE void store_words(uint16_t * at, Vec low, Vec high) {
+    const auto put = [&](int i, uint8x16_t bytes) { vst1q_u16(at + 8 * i, vreinterpretq_u16_u8(bytes)); };
+    put(0, vzip1q_u8(u8(low.low), u8(high.low)));
+    put(1, vzip1q_u8(u8(low.high), u8(high.high)));
+    put(2, vzip2q_u8(u8(low.low), u8(high.low)));
+    put(3, vzip2q_u8(u8(low.high), u8(high.high)));
+}
+
+INLINE uint32x4_t signed_by(uint32x4_t values, uint32x4_t signs) {
+    const int8x16_t plain = vreinterpretq_s8_u32(values);
+    return vreinterpretq_u32_s8(vbslq_s8(vcltzq_s8(vreinterpretq_s8_u32(signs)), vnegq_s8(plain), plain));
+}
+
+INLINE uint32x4_t added_bytes(uint32x4_t a, uint32x4_t b) { return vreinterpretq_u32_u8(vaddq_u8(u8(a), u8(b))); }
 INLINE uint32x4_t shifted_right(uint32x4_t a, uint32x4_t n) { return vshlq_u32(a, vnegq_s32(s32(n))); }
 INLINE uint32x4_t looked_up(uint32x4_t table, uint32x4_t indices) { return vreinterpretq_u32_u8(vqtbl1q_u8(u8(table), u8(indices))); }
 INLINE uint32x4_t tested(uint32x4_t a, uint32x4_t b) { return vreinterpretq_u32_u8(vtstq_u8(u8(a), u8(b))); }
@@ -63,6 +77,8 @@ INLINE Vec operator>>(Vec a, int n) { return a >> lanes(uint32_t(n)); }
 INLINE Vec operator<<(Vec a, int n) { return a >> -n; }
 INLINE Vec odd_lanes(Vec a, Vec b) { return { vuzp2q_u32(a.low, a.high), vuzp2q_u32(b.low, b.high) }; }
 INLINE Vec look_up(Vec a, Vec b) { return BY_HALF(BINARY, looked_up); }
+INLINE Vec with_signs(Vec a, Vec b) { return BY_HALF(BINARY, signed_by); }
+INLINE Vec add_bytes(Vec a, Vec b) { return BY_HALF(BINARY, added_bytes); }
 
 INLINE Vec select(uint32_t bits, Vec if_set, Vec if_clear) {
     const Vec a = look_up(lanes(bits), by_lane([](int i) { return i / 2 * 0x01010101; }));
@@ -88,10 +104,32 @@ INLINE Floats to_floats(Vec a) { return { vcvtq_f32_s32(s32(a.low)), vcvtq_f32_s
 INLINE Floats as_floats(Vec a) { return { vreinterpretq_f32_u32(a.low), vreinterpretq_f32_u32(a.high) }; }
 INLINE Vec as_bits(Floats a) { return { vreinterpretq_u32_f32(a.low), vreinterpretq_u32_f32(a.high) }; }
 INLINE Floats operator*(Floats a, Floats b) { return BY_HALF(BINARY, vmulq_f32); }
+INLINE Floats operator/(Floats a, Floats b) { return BY_HALF(BINARY, vdivq_f32); }
+INLINE Floats operator+(Floats a, Floats b) { return BY_HALF(BINARY, vaddq_f32); }
+INLINE Floats operator-(Floats a, Floats b) { return BY_HALF(BINARY, vsubq_f32); }
+INLINE Floats maximum(Floats a, Floats b) { return BY_HALF(BINARY, vmaxq_f32); }
+INLINE float square_root(float value) { return vget_lane_f32(vsqrt_f32(vdup_n_f32(value)), 0); }
+INLINE float largest_of(Floats a) { return vmaxvq_f32(vmaxq_f32(a.low, a.high)); }
 INLINE Floats fmadd(Floats sum, Floats a, Floats b) { return { vfmaq_f32(sum.low, a.low, b.low), vfmaq_f32(sum.high, a.high, b.high) }; }
 INLINE float first(Floats a) { return vgetq_lane_f32(a.low, 0); }
 INLINE float rounded_to_half(float value) { return vgetq_lane_f32(vcvt_f32_f16(vcvt_f16_f32(vdupq_n_f32(value))), 0); }
 INLINE float sum(Floats a) { return vaddvq_f32(vaddq_f32(a.low, a.high)); }
+
+INLINE Floats load_halves_as_floats(const void * at) {
+    const float16x8_t halves = vreinterpretq_f16_u32(load_half(at));
+    return { vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves) };
+}
+
+INLINE Floats sum_of_each(const Floats * eight) {
+    const auto two = [&](int i) { return vpaddq_f32(vaddq_f32(eight[i].low, eight[i].high), vaddq_f32(eight[i + 1].low, eight[i + 1].high)); };
+    return { vpaddq_f32(two(0), two(2)), vpaddq_f32(two(4), two(6)) };
+}
+
+template <typename F> INLINE Floats lane_of_each(F f) {
+    float values[8];
+    unrolled<8>([&](const int i) INLINED { values[i] = first(f(i)); });
+    return as_floats(load(values));
+}
 
 INLINE float largest_magnitude(const float * x, int n) {
     float32x4_t most = vdupq_n_f32(0);
@@ -113,16 +151,12 @@ INLINE uint32x4_t add_dot(uint32x4_t sums, uint32x4_t a, uint32x4_t b) {
     return vreinterpretq_u32_s32(vdotq_s32(s32(sums), vreinterpretq_s8_u32(a), vreinterpretq_s8_u32(b)));
 }
 
-template <int MAX_QUANT, int N, typename Codes, typename Inputs> INLINE Vec add_dots(Vec sums, Codes codes, Inputs inputs) {
+template <int MAX_QUANT> INLINE Vec add_dots(Vec sums, Vec codes, Vec inputs) {
     static_assert(MAX_QUANT <= SIGNED);
-    unrolled<N>([&](const int i) INLINED {
-        sums = { add_dot(sums.low, codes(i).low, inputs(i).low), add_dot(sums.high, codes(i).high, inputs(i).high) };
-    });
-    return sums;
+    return { add_dot(sums.low, codes.low, inputs.low), add_dot(sums.high, codes.high, inputs.high) };
 }
 
-constexpr bool TAKES_FULL_UNSIGNED_BYTES = false;
-template <int MAX_QUANT> constexpr int BEST_N_DOTS = 1;
+constexpr bool HAS_DOT_PRODUCTS = true, TAKES_FULL_UNSIGNED_BYTES = false;
 
 class Scales {
 public:
@@ -132,7 +166,8 @@ public:
     }
 
     template <int MAX_QUANT, int N, typename Codes, typename Inputs> INLINE Vec add_dots(Vec sums, int low, int high, Codes codes, Inputs inputs) const {
-        const Vec dots = lh::add_dots<MAX_QUANT, N>(lanes(0), codes, inputs);
+        Vec dots = lanes(0);
+        unrolled<N>([&](const int i) INLINED { dots = lh::add_dots<MAX_QUANT>(dots, codes(i), inputs(i)); });
         return { vmlaq_n_u32(sums.low, dots.low, low_[low]), vmlaq_n_u32(sums.high, dots.high, high_[high]) };
     }
 

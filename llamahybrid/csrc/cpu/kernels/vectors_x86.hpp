@@ -22,7 +22,7 @@ INLINE void store(void * at, Vec a) { _mm256_storeu_si256(static_cast<__m256i *>
 INLINE void prefetch(const char * at) { _mm_prefetch(at, _MM_HINT_T0); }
 
 // GCC would regroup a long sum, and then spill its terms.
-INLINE void in_order([[maybe_unused]] Vec & sum) {
+template <typename T> INLINE void in_order([[maybe_unused]] T & sum) {
 #ifdef __GNUC__
     asm volatile("" : "+v"(sum.v));
 #endif
@@ -32,16 +32,32 @@ INLINE Vec bytes(int value) { return { _mm256_set1_epi8(char(value)) }; }
 INLINE Vec lanes(uint32_t value) { return { _mm256_set1_epi32(int(value)) }; }
 template <typename F> INLINE Vec by_lane(F f) { INLINING_CALLS return { _mm256_setr_epi32(int(f(0)), int(f(1)), int(f(2)), int(f(3)), int(f(4)), int(f(5)), int(f(6)), int(f(7))) }; }
 
-// A broadcast is only a load, and blends run on every port, unlike inserts and gathers.
+// Inserting from memory takes the fewest instructions. A real gather is slower on most processors.
 template <typename Index> INLINE Vec gather(const uint32_t * table, Index index) {
-    const auto two = [&](int i) INLINED { return _mm256_blend_epi32(lanes(table[index(i)]).v, lanes(table[index(i + 1)]).v, 0xaa); };
-    return { _mm256_blend_epi32(_mm256_blend_epi32(two(0), two(2), 0xcc), _mm256_blend_epi32(two(4), two(6), 0xcc), 0xf0) };
+    const auto four = [&](int i) INLINED {
+        const __m128i two = _mm_insert_epi32(_mm_cvtsi32_si128(int(table[index(i)])), int(table[index(i + 1)]), 1);
+        return _mm_insert_epi32(_mm_insert_epi32(two, int(table[index(i + 2)]), 2), int(table[index(i + 3)]), 3);
+    };
+    return { _mm256_inserti128_si256(_mm256_castsi128_si256(four(0)), four(4), 1) };
 }
 
 template <typename Index> INLINE Vec gather(const uint64_t * table, Index index) {
-    const auto one = [&](int i) INLINED { return _mm256_set1_epi64x(int64_t(table[index(i)])); };
-    return { _mm256_blend_epi32(_mm256_blend_epi32(one(0), one(1), 0xcc), _mm256_blend_epi32(one(2), one(3), 0xcc), 0xf0) };
+    const auto two = [&](int i) INLINED {
+        const __m128 one = _mm_castsi128_ps(_mm_loadl_epi64(reinterpret_cast<const __m128i *>(table + index(i))));
+        return _mm_castps_si128(_mm_loadh_pi(one, reinterpret_cast<const __m64 *>(table + index(i + 1))));
+    };
+    return { _mm256_inserti128_si256(_mm256_castsi128_si256(two(0)), two(2), 1) };
 }
+
+// Words of a low and a high byte, in this order: 0 to 7, 16 to 23, 8 to 15, 24 to 31.
+INLINE void store_words(uint16_t * at, Vec low, Vec high) {
+    store(at, { _mm256_unpacklo_epi8(low.v, high.v) });
+    store(at + 16, { _mm256_unpackhi_epi8(low.v, high.v) });
+}
+
+// Negates each byte whose sign is negative. No sign is 0, unless its value is.
+INLINE Vec with_signs(Vec values, Vec signs) { return { _mm256_sign_epi8(values.v, signs.v) }; }
+INLINE Vec add_bytes(Vec a, Vec b) { return { _mm256_add_epi8(a.v, b.v) }; }
 
 INLINE Vec operator&(Vec a, Vec b) { return { _mm256_and_si256(a.v, b.v) }; }
 INLINE Vec operator|(Vec a, Vec b) { return { _mm256_or_si256(a.v, b.v) }; }
@@ -94,9 +110,21 @@ INLINE Floats to_floats(Vec a) { return { _mm256_cvtepi32_ps(a.v) }; }
 INLINE Floats as_floats(Vec a) { return { _mm256_castsi256_ps(a.v) }; }
 INLINE Vec as_bits(Floats a) { return { _mm256_castps_si256(a.v) }; }
 INLINE Floats operator*(Floats a, Floats b) { return { _mm256_mul_ps(a.v, b.v) }; }
+INLINE Floats operator/(Floats a, Floats b) { return { _mm256_div_ps(a.v, b.v) }; }
+INLINE Floats operator+(Floats a, Floats b) { return { _mm256_add_ps(a.v, b.v) }; }
+INLINE Floats operator-(Floats a, Floats b) { return { _mm256_sub_ps(a.v, b.v) }; }
+INLINE Floats maximum(Floats a, Floats b) { return { _mm256_max_ps(a.v, b.v) }; } // a NaN in `b` is kept
+INLINE Floats load_halves_as_floats(const void * at) { return { _mm256_cvtph_ps(load_half(at)) }; }
+INLINE float square_root(float value) { return _mm_cvtss_f32(_mm_sqrt_ss(_mm_set_ss(value))); }
 INLINE Floats fmadd(Floats sum, Floats a, Floats b) { return { _mm256_fmadd_ps(a.v, b.v, sum.v) }; }
 INLINE float first(Floats a) { return _mm256_cvtss_f32(a.v); }
 INLINE float rounded_to_half(float value) { return _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtps_ph(_mm_set_ss(value), _MM_FROUND_TO_NEAREST_INT))); }
+
+// Lane i is f(i), all of whose lanes are equal.
+template <typename F> INLINE Floats lane_of_each(F f) {
+    const auto two = [&](int i) INLINED { return _mm256_blend_ps(f(i).v, f(i + 1).v, 0xaa); };
+    return { _mm256_blend_ps(_mm256_blend_ps(two(0), two(2), 0xcc), _mm256_blend_ps(two(4), two(6), 0xcc), 0xf0) };
+}
 
 INLINE float sum(Floats a) {
     __m128 x = _mm_add_ps(_mm256_castps256_ps128(a.v), _mm256_extractf128_ps(a.v, 1));
@@ -104,14 +132,26 @@ INLINE float sum(Floats a) {
     return _mm_cvtss_f32(_mm_add_ss(x, _mm_movehdup_ps(x)));
 }
 
+// Lane i is the sum of eight[i].
+INLINE Floats sum_of_each(const Floats * eight) {
+    const auto two = [&](int i) INLINED { return _mm256_add_ps(_mm256_unpacklo_ps(eight[i].v, eight[i + 1].v), _mm256_unpackhi_ps(eight[i].v, eight[i + 1].v)); };
+    const auto four = [](__m256 a, __m256 b) INLINED { return _mm256_add_ps(_mm256_blend_ps(a, b, 0xcc), _mm256_shuffle_ps(a, b, _MM_SHUFFLE(1, 0, 3, 2))); };
+    const __m256 low = four(two(0), two(2)), high = four(two(4), two(6));
+    return { _mm256_add_ps(_mm256_blend_ps(low, high, 0xf0), _mm256_permute2f128_ps(low, high, 0x21)) };
+}
+
+INLINE float largest_of(Floats a) {
+    __m128 m = _mm_max_ps(_mm256_castps256_ps128(a.v), _mm256_extractf128_ps(a.v, 1));
+    m = _mm_max_ps(m, _mm_movehl_ps(m, m));
+    return _mm_cvtss_f32(_mm_max_ss(m, _mm_movehdup_ps(m)));
+}
+
 INLINE float largest_magnitude(const float * x, int n) {
     __m256 most = _mm256_setzero_ps();
     for (int i = 0; i < n; i += 8) {
         most = _mm256_max_ps(most, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), _mm256_loadu_ps(x + i)));
     }
-    __m128 m = _mm_max_ps(_mm256_castps256_ps128(most), _mm256_extractf128_ps(most, 1));
-    m = _mm_max_ps(m, _mm_movehl_ps(m, m));
-    return _mm_cvtss_f32(_mm_max_ss(m, _mm_movehdup_ps(m)));
+    return largest_of({ most });
 }
 
 // Rounds 16 values to bytes and returns their sum.
@@ -142,28 +182,20 @@ template <int MAX_QUANT> INLINE __m256i pair_products(Vec codes, Vec inputs) {
     return MAX_QUANT == SIGNED ? _mm256_maddubs_epi16(_mm256_abs_epi8(codes.v), _mm256_sign_epi8(inputs.v, codes.v)) : _mm256_maddubs_epi16(codes.v, inputs.v);
 }
 
-// Adds to each lane the products of its four bytes, over N vectors. No code exceeds MAX_QUANT.
-template <int MAX_QUANT, int N, typename Codes, typename Inputs> INLINE Vec add_dots(Vec sums, Codes codes, Inputs inputs) {
+// Adds to each lane the products of its four bytes. No code exceeds MAX_QUANT.
+template <int MAX_QUANT> INLINE Vec add_dots(Vec sums, Vec codes, Vec inputs) {
 #ifdef VNNI
-    unrolled<N>([&](const int i) INLINED {
-        sums.v = MAX_QUANT == SIGNED ? VNNI(dpbusd)(sums.v, _mm256_abs_epi8(codes(i).v), _mm256_sign_epi8(inputs(i).v, codes(i).v))
-                                : VNNI(dpbusd)(sums.v, codes(i).v, inputs(i).v);
-    });
-    return sums;
+    return { MAX_QUANT == SIGNED ? VNNI(dpbusd)(sums.v, _mm256_abs_epi8(codes.v), _mm256_sign_epi8(inputs.v, codes.v)) : VNNI(dpbusd)(sums.v, codes.v, inputs.v) };
 #else
-    static_assert(2 * N * MAX_QUANT * 127 <= INT16_MAX);
-    __m256i pairs = _mm256_setzero_si256();
-    unrolled<N>([&](const int i) INLINED { pairs = _mm256_add_epi16(pairs, pair_products<MAX_QUANT>(codes(i), inputs(i))); });
-    return plus_word_products(sums, pairs, _mm256_set1_epi16(1));
+    static_assert(2 * MAX_QUANT * 127 <= INT16_MAX);
+    return plus_word_products(sums, pair_products<MAX_QUANT>(codes, inputs), _mm256_set1_epi16(1));
 #endif
 }
 
 #ifdef VNNI
-constexpr bool TAKES_FULL_UNSIGNED_BYTES = true;
-template <int MAX_QUANT> constexpr int BEST_N_DOTS = 1;
+constexpr bool HAS_DOT_PRODUCTS = true, TAKES_FULL_UNSIGNED_BYTES = true;
 #else
-constexpr bool TAKES_FULL_UNSIGNED_BYTES = false;
-template <int MAX_QUANT> constexpr int BEST_N_DOTS = MAX_QUANT < 32 ? 4 : MAX_QUANT < 64 ? 2 : 1; // as many as 16 bits can sum
+constexpr bool HAS_DOT_PRODUCTS = false, TAKES_FULL_UNSIGNED_BYTES = false;
 #endif
 
 // Eight whole-number scales for the low halves of vectors, and eight for the high halves.
@@ -171,7 +203,7 @@ class Scales {
 public:
     INLINE Scales(Vec low, Vec high) : words_{ _mm256_permute4x64_epi64(_mm256_packs_epi32(low.v, high.v), _MM_SHUFFLE(3, 1, 2, 0)) } {}
 
-    // As add_dots, with each half's products times its scale.
+    // As add_dots over N vectors, with each half's products times its scale.
     template <int MAX_QUANT, int N, typename Codes, typename Inputs> INLINE Vec add_dots(Vec sums, int low, int high, Codes codes, Inputs inputs) const {
         static_assert(2 * N * MAX_QUANT * 127 <= INT16_MAX);
         __m256i pairs = _mm256_setzero_si256();
