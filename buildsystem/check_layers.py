@@ -17,6 +17,7 @@ LAYERS = [
     "memory cuda chat flags prompt_cache",
     "disk speculative server bridge",
     "cpu",
+    "cpu/ops",
     "cache draft",
     "probe api emulator",
 ]
