@@ -11,30 +11,36 @@ namespace {
 
 // Few queries: a vector is eight elements of a head.
 
-template <int N, int N_KEYS = 8 / N>
-INLINE void score_few(const KvHead & head, const int32_t * cells, int n_cells, const float * queries, bool prefetches, float (*scores)[FEW_QUERIES_BLOCK]) {
-    for (int cell = 0; cell < n_cells; cell += N_KEYS) {
-        const char * keys[N_KEYS];
-        unrolled<N_KEYS>([&](const int k) INLINED {
-            keys[k] = head.keys + cells[cell + k] * head.key_stride;
-            for (int at = 0; prefetches && at < 2 * head.key_size; at += 64) {
-                prefetch(head.keys + cells[FEW_QUERIES_BLOCK + cell + k] * head.key_stride + at);
-                prefetch(head.values + cells[FEW_QUERIES_BLOCK + cell + k] * head.value_stride + (at < 2 * head.value_size ? at : 0));
-            }
-        });
+// One token's queries for one block. Each pass over the block takes up to four of them.
+struct FewQueries {
+    const char * keys[FEW_QUERIES_BLOCK], * values[FEW_QUERIES_BLOCK];
+    int n_cells, key_size, value_size;
+    Upcoming upcoming;
+    int prefetch_step; // for each 64 bytes that a pass reads
+};
+
+template <int N, int N_KEYS = 8 / N> INLINE void score_few(FewQueries & block, const float * queries, float (*scores)[FEW_QUERIES_BLOCK]) {
+    const char * upcoming = block.upcoming.keys;
+    const size_t size = block.key_size, step = block.prefetch_step;
+    for (int cell = 0; cell < block.n_cells; cell += N_KEYS) {
         Floats dots[8] = {};
-        for (int at = 0; at < head.key_size; at += 8) {
-            Floats some[N];
-            unrolled<N>([&](const int i) INLINED { some[i] = load_floats(queries + i * head.key_size + at); });
-            unrolled<N_KEYS>([&](const int k) INLINED {
-                const Floats key = load_halves_as_floats(keys[k] + 2 * at);
-                unrolled<N>([&](const int i) INLINED { dots[i * N_KEYS + k] = fmadd(dots[i * N_KEYS + k], key, some[i]); });
+        for (size_t first = 0; first < size; first += FLOAT_KERNEL_STEP) {
+            unrolled<N_KEYS / 2>([&](int) INLINED { prefetch(upcoming += step); });
+            unrolled<2>([&](const int half) INLINED {
+                const size_t at = first + 8 * half;
+                Floats some[N];
+                unrolled<N>([&](const int i) INLINED { in_order(some[i] = load_floats(queries + i * size + at)); });
+                unrolled<N_KEYS>([&](const int k) INLINED {
+                    const Floats key = load_halves_as_floats(block.keys[cell + k] + 2 * at);
+                    unrolled<N>([&](const int i) INLINED { dots[i * N_KEYS + k] = fmadd(dots[i * N_KEYS + k], key, some[i]); });
+                });
             });
         }
         float eight[8];
         store(eight, sum_of_each(dots));
         unrolled<N>([&](const int i) INLINED { std::memcpy(&scores[i][cell], eight + i * N_KEYS, N_KEYS * sizeof(float)); });
     }
+    block.upcoming.keys = upcoming;
 }
 
 // Turns a query's scores into weights, and returns the factor for what it has summed before.
@@ -56,45 +62,60 @@ INLINE Floats weigh_few(float * scores, const float * mask, float & largest, flo
     return factor;
 }
 
-template <int N, int N_VECTORS>
-INLINE void add_values_few(const KvHead & head, const int32_t * cells, int n_cells, const float (*weights)[FEW_QUERIES_BLOCK], const Floats * factors, int at, float * sums) {
+template <int N, int N_VECTORS> INLINE void add_values_few(FewQueries & block, const float (*weights)[FEW_QUERIES_BLOCK], const Floats * factors, size_t at, float * sums) {
+    const char * upcoming = block.upcoming.values;
+    const size_t size = block.value_size, step = block.prefetch_step;
     Floats some[N][N_VECTORS];
     const auto each = [](auto body) INLINED { unrolled<N * N_VECTORS>([&](const int k) INLINED { body(k % N, k / N); }); };
-    each([&](int i, int v) INLINED { some[i][v] = load_floats(sums + i * head.value_size + at + 8 * v) * factors[i]; });
-    for (int cell = 0; cell < n_cells; ++cell) {
-        const char * value = head.values + cells[cell] * head.value_stride + 2 * at;
-        each([&](int i, int v) INLINED { some[i][v] = fmadd(some[i][v], load_halves_as_floats(value + 16 * v), floats(weights[i][cell])); });
+    each([&](int i, int v) INLINED { some[i][v] = load_floats(sums + i * size + at + 8 * v) * factors[i]; });
+    for (size_t first = 0, n_cells = block.n_cells; first < n_cells; first += 2) {
+        unrolled<N_VECTORS / 2>([&](int) INLINED { prefetch(upcoming += step); });
+        unrolled<2>([&](const int k) INLINED {
+            each([&](int i, int v) INLINED { some[i][v] = fmadd(some[i][v], load_halves_as_floats(block.values[first + k] + 2 * at + 16 * v), floats(weights[i][first + k])); });
+        });
     }
-    each([&](int i, int v) INLINED { store(sums + i * head.value_size + at + 8 * v, some[i][v]); });
+    each([&](int i, int v) INLINED { store(sums + i * size + at + 8 * v, some[i][v]); });
+    block.upcoming.values = upcoming;
 }
 
-template <int N> void attend_few_at(int query, const KvHead & head, const int32_t * cells, const float * mask, int n_cells, const float * queries, const RunningSoftmax & softmax) {
-    float scores[N][FEW_QUERIES_BLOCK] = {};
+template <int N> void attend_few_at(int query, FewQueries & block, const float * mask, const float * queries, const RunningSoftmax & softmax) {
+    float scores[N][FEW_QUERIES_BLOCK];
     Floats factors[N];
-    score_few<N>(head, cells, n_cells, queries + query * head.key_size, query == 0, scores);
+    unrolled<N * FEW_QUERIES_BLOCK / 8>([&](const int i) INLINED { store(&scores[i % N][i / N * 8], floats(0)); });
+    score_few<N>(block, queries + query * block.key_size, scores);
     for (int i = 0; i < N; ++i) {
         factors[i] = weigh_few(scores[i], mask, softmax.largest[query + i], softmax.totals[query + i]);
     }
-    float * sums = softmax.sums + query * head.value_size;
+    float * sums = softmax.sums + query * block.value_size;
     int at = 0;
-    for (; at + 64 / N <= head.value_size; at += 64 / N) {
-        add_values_few<N, 8 / N>(head, cells, n_cells, scores, factors, at, sums);
+    for (; at + 64 / N <= block.value_size; at += 64 / N) {
+        add_values_few<N, 8 / N>(block, scores, factors, at, sums);
     }
-    for (; at < head.value_size; at += 16) {
-        add_values_few<N, 2>(head, cells, n_cells, scores, factors, at, sums);
+    for (; at < block.value_size; at += 16) {
+        add_values_few<N, 2>(block, scores, factors, at, sums);
     }
 }
 
-void attend_few(const KvHead & head, const int32_t * cells, const float * mask, int n_cells, const float * queries, int n_queries, const RunningSoftmax & softmax) {
+void attend_few(const KvHead & head, const int32_t * cells, const float * mask, int n_cells, const float * queries, int n_queries, const RunningSoftmax & softmax, Upcoming upcoming) {
+    FewQueries block;
+    for (int cell = 0; cell < FEW_QUERIES_BLOCK; ++cell) {
+        block.keys[cell] = head.keys + cells[cell] * head.key_stride;
+        block.values[cell] = head.values + cells[cell] * head.value_stride;
+    }
+    block.n_cells = n_cells;
+    block.key_size = head.key_size;
+    block.value_size = head.value_size;
+    block.upcoming = upcoming;
+    block.prefetch_step = 64 / (n_queries / 4 + n_queries / 2 % 2 + n_queries % 2);
     int query = 0;
     for (; query + 4 <= n_queries; query += 4) {
-        attend_few_at<4>(query, head, cells, mask, n_cells, queries, softmax);
+        attend_few_at<4>(query, block, mask, queries, softmax);
     }
     if (n_queries & 2) {
-        attend_few_at<2>(query, head, cells, mask, n_cells, queries, softmax);
+        attend_few_at<2>(query, block, mask, queries, softmax);
     }
     if (n_queries & 1) {
-        attend_few_at<1>(n_queries - 1, head, cells, mask, n_cells, queries, softmax);
+        attend_few_at<1>(n_queries - 1, block, mask, queries, softmax);
     }
 }
 

@@ -16,6 +16,11 @@ struct KvHead {
     int key_size, value_size;
 };
 
+// Memory to prefetch, in order, for as many bytes as are read meanwhile. A head's rows lie too far apart for the hardware to do it.
+struct Upcoming {
+    const char * keys, * values;
+};
+
 // A softmax-weighted sum of values that takes its keys a block at a time. For each query: the largest score so far,
 // the total of exp(score - largest), and the values summed with those weights.
 struct RunningSoftmax {
@@ -46,8 +51,8 @@ constexpr int CONVOLUTION_TAPS = 4, MAX_CONVOLUTION_CHANNELS = 1024;
 
 struct FloatKernels {
     // One token's queries that share a head, as queries[query][key_size] and sums[query][value_size].
-    // `cells` and `mask` fill a whole block, with -inf past the first n_cells. The next block's cells follow, for prefetching.
-    void (*attend_few)(const KvHead & head, const int32_t * cells, const float * mask, int n_cells, const float * queries, int n_queries, const RunningSoftmax & softmax);
+    // `cells` and `mask` fill a whole block, with -inf past the first n_cells.
+    void (*attend_few)(const KvHead & head, const int32_t * cells, const float * mask, int n_cells, const float * queries, int n_queries, const RunningSoftmax & softmax, Upcoming upcoming);
     // Tiles of queries, as queries[tile][key_size][QUERY_TILE], sums[tile][value_size][QUERY_TILE] and
     // mask[tile][MANY_QUERIES_BLOCK][QUERY_TILE]. `mask` is null where it would be all 0.
     void (*attend_many)(const KvHead & head, const int32_t * cells, const float * mask, int n_cells, const float * queries, int n_tiles, const RunningSoftmax & softmax, float * widened_block);

@@ -22,6 +22,8 @@ template <typename Block, int BITS, bool MINIMUM> struct Nibbles : BlockFormat<B
 };
 
 struct Q8_0 : BlockFormat<block_q8_0, SIGNED> {
+    static constexpr int MIN_INPUTS_FOR_TILES = 4;
+
     INLINE Vec codes(int) const { return load(block.qs); }
 };
 

@@ -1,6 +1,7 @@
 // Flash attention on an F16 KV cache. A KV head is read once for its whole group of query heads, and masked cells are not read.
 // A column of the mask stands for the cell of its number, unless the node lists the cells of each stream.
 #include "cpu/ops/op.hpp"
+#include "cpu/prefetch.hpp"
 #include "cpu/stage.hpp"
 #include "ggml-impl.h"
 
@@ -12,7 +13,7 @@ namespace lh {
 namespace {
 
 constexpr int SEGMENT = 256; // columns of the mask that are read at a time
-constexpr int MAX_CHUNKS = 32, MAX_PARTIAL_RESULTS = 256, TASKS_PER_THREAD = 4;
+constexpr int MIN_CHUNK = 128, MAX_CHUNKS = 32, MAX_PARTIAL_RESULTS = 256, TASKS_PER_THREAD = 4;
 constexpr int MIN_TOKENS_FOR_TILES = 8, MIN_QUERIES_FOR_TILES = 32, MAX_TASK_QUERIES = 96;
 constexpr int SPARSEST_TILE = 4; // a tile multiplies at most so many times the pairs that it needs
 
@@ -69,6 +70,36 @@ protected:
         return { softmax.largest + query, softmax.totals + query, softmax.sums + query * value_size_ };
     }
 
+    struct Block {
+        int32_t cells[FEW_QUERIES_BLOCK];
+        float mask[FEW_QUERIES_BLOCK];
+        int count;
+    };
+
+    // The next cells that the token sees, from `column` on. The padding is multiplied too, so it repeats a cell that holds numbers.
+    void read_block(int stream, int token, int & column, int end, Block & block) const {
+        const ggml_fp16_t * bits = mask_ ? mask_of(stream, token, 0) : nullptr;
+        int count = 0, at = column;
+        for (; at < end && count < FEW_QUERIES_BLOCK; ++at) {
+            if (!bits || bits[at] != HIDDEN) {
+                block.mask[count] = bits ? widened(bits[at]) : 0;
+                block.cells[count++] = cell_of(stream, at);
+            }
+        }
+        std::fill(block.cells + count, std::end(block.cells), count > 0 ? block.cells[0] : 0);
+        std::fill(block.mask + count, std::end(block.mask), -INFINITY);
+        block.count = count;
+        column = at;
+    }
+
+    void prefetch_cells(int stream, Range heads, const Block & block, Range which) const {
+        const KvHead first = kv_head(stream, heads.first);
+        for (int i = which.first; i < which.end; ++i) {
+            prefetch_bytes(first.keys + block.cells[i] * first.key_stride, heads.size() * key_size_ * sizeof(ggml_fp16_t));
+            prefetch_bytes(first.values + block.cells[i] * first.value_stride, heads.size() * value_size_ * sizeof(ggml_fp16_t));
+        }
+    }
+
     // One token's attention to some cells. All the heads take each block in turn, as they lie side by side in memory.
     void attend_token(int stream, int token, Range heads, Range columns, float * queries, const RunningSoftmax & softmax) const {
         for (int i = 0; i < heads.size() * group_; ++i) {
@@ -76,28 +107,23 @@ protected:
             std::transform(query, query + key_size_, queries + i * key_size_, [scale = scale_](float x) { return x * scale; });
         }
         clear(softmax, heads.size() * group_);
-        int32_t seen[SEGMENT + 2 * FEW_QUERIES_BLOCK];
-        float mask[SEGMENT + 2 * FEW_QUERIES_BLOCK];
-        for (int first = columns.first; first < columns.end; first += SEGMENT) {
-            const ggml_fp16_t * bits = mask_of(stream, token, first);
-            const int end = std::min(first + SEGMENT, columns.end);
-            int n_seen = 0;
-            for (int column = first; column < end; ++column) {
-                if (bits[column - first] != HIDDEN) {
-                    mask[n_seen] = widened(bits[column - first]);
-                    seen[n_seen++] = cell_of(stream, column);
+        Block block, next;
+        int column = columns.first;
+        read_block(stream, token, column, columns.end, next);
+        prefetch_cells(stream, heads, next, { 0, next.count });
+        while (next.count > 0) {
+            block = next;
+            read_block(stream, token, column, columns.end, next);
+            const bool in_one_piece = heads.size() == n_kv_heads_ && next.cells[FEW_QUERIES_BLOCK - 1] - next.cells[0] == FEW_QUERIES_BLOCK - 1;
+            const KvHead all = kv_head(stream, 0);
+            for (int head = 0; head < heads.size(); ++head) {
+                const Range share = { next.count * head / heads.size(), next.count * (head + 1) / heads.size() };
+                if (!in_one_piece) {
+                    prefetch_cells(stream, heads, next, share);
                 }
-            }
-            // A block's padding is multiplied, so it repeats a cell that holds numbers. What follows is only prefetched.
-            for (int i = n_seen, padded = GGML_PAD(n_seen, FEW_QUERIES_BLOCK); n_seen > 0 && i < padded + FEW_QUERIES_BLOCK; ++i) {
-                mask[i] = -INFINITY;
-                seen[i] = i < padded || n_seen < SEGMENT ? seen[0] : cell_of(stream, std::min(end + i - padded, columns.end - 1));
-            }
-            for (int at = 0; at < n_seen; at += FEW_QUERIES_BLOCK) {
-                for (int head = 0; head < heads.size(); ++head) {
-                    kernels_.attend_few(kv_head(stream, heads.first + head), seen + at, mask + at, std::min(FEW_QUERIES_BLOCK, n_seen - at),
-                                        queries + head * group_ * key_size_, group_, from(softmax, head * group_));
-                }
+                const size_t upcoming = in_one_piece ? next.cells[share.first] : block.cells[0];
+                kernels_.attend_few(kv_head(stream, heads.first + head), block.cells, block.mask, block.count, queries + head * group_ * key_size_, group_,
+                                    from(softmax, head * group_), { all.keys + upcoming * all.key_stride, all.values + upcoming * all.value_stride });
             }
         }
     }
@@ -135,9 +161,9 @@ class FewTokens : public Attention {
 public:
     FewTokens(const ggml_tensor * out, const FloatKernels & kernels, int n_threads) : Attention(out, kernels), n_heads_(n_kv_heads_ * group_) {
         const int n_all_tokens = n_streams_ * n_tokens_;
-        chunk_size_ = SEGMENT * int(divided_up(divided_up(n_columns_, SEGMENT), std::clamp(MAX_PARTIAL_RESULTS / n_all_tokens, 1, MAX_CHUNKS)));
+        const int n_wanted = std::clamp(MAX_PARTIAL_RESULTS / n_all_tokens, 1, MAX_CHUNKS); // not by the threads, which must not change the result
+        chunk_size_ = MIN_CHUNK * int(divided_up(divided_up(n_columns_, MIN_CHUNK), n_wanted));
         n_chunks_ = int(divided_up(n_columns_, chunk_size_));
-        slice_size_ = int(divided_up(n_kv_heads_, divided_up(n_threads * TASKS_PER_THREAD, n_all_tokens * n_chunks_)));
         Arena arena;
         take_results(arena);
         scratch_size = arena.used + n_threads * queries_size();
@@ -147,17 +173,14 @@ public:
         Arena arena{ scratch };
         const RunningSoftmax results = take_results(arena); // by stream, token, chunk and head
         float * queries = reinterpret_cast<float *>(scratch + arena.used + thread * queries_size());
-        const int n_all_tokens = n_streams_ * n_tokens_, n_slices = int(divided_up(n_kv_heads_, slice_size_));
-        attending_.run(n_chunks_ * n_slices * n_all_tokens, [&](int task) {
-            const int token = task % n_all_tokens, chunk = task / n_all_tokens / n_slices;
-            const Range heads = part_of(n_kv_heads_, slice_size_, task / n_all_tokens % n_slices);
-            attend_token(token / n_tokens_, token % n_tokens_, heads, part_of(n_columns_, chunk_size_, chunk), queries,
-                         from(results, size_t(token * n_chunks_ + chunk) * n_heads_ + heads.first * group_));
+        const int n_all_tokens = n_streams_ * n_tokens_;
+        attending_.run(n_chunks_ * n_all_tokens, [&](int task) {
+            const int token = task % n_all_tokens, chunk = task / n_all_tokens;
+            attend_token(token / n_tokens_, token % n_tokens_, { 0, n_kv_heads_ }, part_of(n_columns_, chunk_size_, chunk), queries, from(results, size_t(token * n_chunks_ + chunk) * n_heads_));
         });
-        merging_.run(n_all_tokens * n_slices, [&](int task) {
-            const int token = task / n_slices;
-            const Range heads = part_of(n_heads_, slice_size_ * group_, task % n_slices);
-            for (int head = heads.first; head < heads.end; ++head) {
+        merging_.run(n_all_tokens * n_kv_heads_, [&](int task) {
+            const int token = task / n_kv_heads_;
+            for (int head = task % n_kv_heads_ * group_, end = head + group_; head < end; ++head) {
                 finish(token / n_tokens_, token % n_tokens_, head, from(results, size_t(token) * n_chunks_ * n_heads_ + head), n_chunks_, n_heads_);
             }
         });
@@ -168,7 +191,7 @@ private:
     size_t queries_size() const { return size_t(n_heads_) * key_size_ * sizeof(float); }
 
     const int n_heads_;
-    int chunk_size_, n_chunks_, slice_size_; // a slice is of KV heads
+    int chunk_size_, n_chunks_;
     Stage attending_, merging_;
 };
 
