@@ -16,7 +16,10 @@ public:
     explicit Rewriter(const InstructionSet & set) : set_(set) {}
 
     // The result is valid until the next call.
-    ggml_cgraph * rewrite(const ggml_cgraph & graph, int n_threads) {
+    ggml_cgraph * rewrite(ggml_cgraph & graph, int n_threads) {
+        if (n_threads <= 0) { // ggml then chooses the number, and our ops could not size their scratch memory
+            return &graph;
+        }
         Rewrite & rewrite = rewrite_.emplace(graph, set_, n_threads);
         choose_ops(rewrite);
         nodes_.clear();
