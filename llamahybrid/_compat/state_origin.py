@@ -49,7 +49,6 @@ def origin_of(facts: ModelFacts, settings: LoadSettings, context: Any) -> dict[s
         "rope_freq_base": float(np.float32(params.rope_freq_base or trained_base)),
         "rope_freq_scale": params.rope_freq_scale or llama.llama_model_rope_freq_scale_train(model),
         "LongRoPE for a large n_ctx": is_long and "rope_factors_long.weight" in facts.tensors,
-        "flash_attn": params.flash_attn_type != llama.LLAMA_FLASH_ATTN_TYPE_DISABLED,
         "swa_full": params.swa_full or not llama.llama_model_n_swa(model),
         **{name: getattr(params, name) for name in CONTEXT_SETTINGS},
         **hyperparameters,

@@ -60,7 +60,6 @@ def lora(tmp_path):
         ("rope_freq_base", {"rope_freq_base": 500}),
         ("rope_freq_scale", {"rope_freq_scale": 0.5}),
         ("type_k", {"type_k": "f16"}),
-        ("flash_attn", {"flash_attn": True}),
         ("expert_used_count", {"kv_overrides": {f"{MODEL}.expert_used_count": 1}}),
     ],
 )
