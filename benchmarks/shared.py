@@ -16,6 +16,7 @@ QWEN_LAYERS = 12
 QWEN_SCALE = QWEN_LAYERS / qwen_shape.FULL_LAYERS  # for sizes in, and speeds out
 # The last two layers' experts, which are 17% of all, as the published runs' 3,200 MiB are.
 QWEN_EXPERT_MIB = 1000
+QWEN_EXPERT_TYPES = {"q4_k_m": (Type.Q4_K, Type.Q5_K), "iq4_xs": (Type.IQ3_S, Type.IQ4_XS)}
 WITH_OUR_KERNELS = (
     "Q8_0 Q6_K Q5_K Q4_K Q3_K Q2_K Q5_1 Q4_0 Q2_0 MXFP4 IQ4_NL IQ4_XS IQ3_S IQ3_XXS IQ2_S IQ2_XXS"
 )
@@ -38,9 +39,9 @@ def granite(name: str = "granite") -> str:
     return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
 
-def qwen() -> str:
-    path = user_cache_path("llamahybrid") / f"models/qwen3.6-ud-q4_k_m-shape-{QWEN_LAYERS}.gguf"
+def qwen(quant: str = "q4_k_m") -> str:
+    path = user_cache_path("llamahybrid") / f"models/qwen3.6-ud-{quant}-shape-{QWEN_LAYERS}.gguf"
     if not path.exists():
-        print(f"Writing {path} (7 GB)", file=sys.stderr)
-        qwen_shape.write(path, QWEN_LAYERS)
+        print(f"Writing {path} (up to 7 GB)", file=sys.stderr)
+        qwen_shape.write(path, QWEN_LAYERS, *QWEN_EXPERT_TYPES[quant])
     return str(path)

@@ -79,7 +79,7 @@ def router(n_expert: int, rng: np.random.Generator) -> Floats:
     return weights
 
 
-def write(path: StrPath, n_layer: int = 12) -> None:
+def write(path: StrPath, n_layer: int = 12, up: Type = Type.Q4_K, down: Type = Type.Q5_K) -> None:
     table = embeddings(shape(n_layer).n_vocab, np.random.default_rng(0))
 
     def values(name: str, dimensions: Dimensions, rng: np.random.Generator) -> Floats:
@@ -102,7 +102,8 @@ def write(path: StrPath, n_layer: int = 12) -> None:
         synthetic.add_byte_vocabulary(writer, n_vocab)
         writer.add_bool(ASCENDING_TEXT, True)
 
-    synthetic.write_model(path, shape(n_layer), values=values, add_vocabulary=add_vocabulary)
+    model = shape(n_layer, up, down)
+    synthetic.write_model(path, model, values=values, add_vocabulary=add_vocabulary)
 
 
 def write_hollow(path: Path, up: Type = Type.Q4_K, down: Type = Type.Q5_K) -> Path:
