@@ -55,7 +55,7 @@ def test_our_ops_run_in_a_model_and_give_llama_cpps_logits(model, settings, tole
     with kernels.stock():
         expected = logits_of(tiny(model), **settings)
     errors = list(map(relative_error, logits_of(tiny(model), **settings), expected))
-    assert 0 < min(errors) and max(errors) < tolerance
+    assert min(errors) > 0 and max(errors) < tolerance
 
 
 @pytest.mark.parametrize("node", ["conv_input", "state_predelta", "conv_output_raw", "new_state"])

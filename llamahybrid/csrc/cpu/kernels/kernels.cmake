@@ -6,7 +6,7 @@ set(kernel_objects $<TARGET_OBJECTS:llamahybrid-kernels>)
 
 macro(add_kernels name msvc_options options)
     string(TOUPPER LH_${name} definition)
-    add_library(llamahybrid-${name} OBJECT cpu/kernels/kernels.cpp cpu/kernels/float_kernels.cpp)
+    add_library(llamahybrid-${name} OBJECT cpu/kernels/kernels.cpp cpu/kernels/float_loops.cpp)
     llamahybrid_target(llamahybrid-${name})
     target_compile_definitions(llamahybrid-${name} PRIVATE ${definition} LH_KERNELS=${name}_kernel LH_FLOAT_KERNELS=${name}_floats)
     target_compile_options(llamahybrid-${name} PRIVATE "$<IF:$<CXX_COMPILER_ID:MSVC>,${msvc_options},${options}>")
