@@ -43,6 +43,8 @@ def filled_in(request: LoadRequest, machine: Machine) -> LoadSettings:
     allowed = vram * CONTEXT_SHARE_OF_VRAM if on_gpu else machine.ram.total * CONTEXT_SHARE_OF_RAM
     trained = request.facts.number("context_length") or LEAST_CONTEXT
     quantised = given.type_v not in PLAIN_KV_TYPES
+    # With other types, llama.cpp's flash attention on the CPU is slow, or rounds the cache to F16.
+    flash_on_cpu = {given.type_k, given.type_v} <= {None, Type.F16}
     if _is_encoder(request):
         n_ctx = min(trained, ENCODER_CONTEXTS[0]) if given.n_ctx is None else given.n_ctx or trained
         given = _in_one_batch(given, n_ctx)
@@ -54,7 +56,7 @@ def filled_in(request: LoadRequest, machine: Machine) -> LoadSettings:
         n_threads=machine.n_threads,
         n_threads_batch=machine.n_threads,
         use_mmap=False if given.ram_bytes or (on_gpu and given.moe_pinned_mib) else None,
-        flash_attn=quantised if quantised or not on_gpu else None,  # the dry run asks the devices
+        flash_attn=quantised or (None if on_gpu else flash_on_cpu),  # the dry run asks the devices
     )
 
 

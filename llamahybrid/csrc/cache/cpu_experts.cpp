@@ -91,7 +91,8 @@ void CpuExperts::run(ggml_tensor * out, int thread, int n_threads, void * user_d
 bool spares_repacking(const llama_hparams & hparams, const ggml_tensor * weights, ggml_op op, ggml_backend_dev_t device, ggml_backend_buffer_type_t buft) {
     const bool clamps = std::any_of(hparams.swiglu_clamp_exp.begin(), hparams.swiglu_clamp_exp.end(), [](float limit) { return limit > 0; });
     const bool repacks = ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU && !ggml_backend_buft_is_host(buft);
-    return op == GGML_OP_MUL_MAT_ID && repacks && !clamps && chosen_instruction_set().own(weights->type).dot;
+    const bool is_ours = op == GGML_OP_MUL_MAT_ID ? !clamps : op == GGML_OP_MUL_MAT && ggml_is_matrix(weights) && MULTIPLIES_DENSE_WEIGHTS_IN_PLACE;
+    return is_ours && repacks && chosen_instruction_set().own(weights->type).dot;
 }
 
 } // namespace lh

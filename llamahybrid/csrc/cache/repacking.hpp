@@ -6,7 +6,7 @@ struct llama_hparams;
 
 namespace lh {
 
-// Whether these are experts that our op reads in place, and `buft` would repack.
+// Whether these are weights that our ops read in place, and `buft` would repack.
 bool spares_repacking(const llama_hparams & hparams, const ggml_tensor * weights, ggml_op op, ggml_backend_dev_t device, ggml_backend_buffer_type_t buft);
 
 } // namespace lh
