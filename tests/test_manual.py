@@ -9,7 +9,7 @@ import shutil
 import subprocess
 
 import pytest
-from support import ROOT, fixtures, vision
+from support import ROOT, encoders, fixtures, vision
 from support.hub import mock_hub
 from support.processes import LLAMAHYBRID, http_server, run_command, run_python
 
@@ -41,6 +41,7 @@ def users_folder(tiny, public, emulate, tmp_path, monkeypatch):
     (tmp_path / "reranker.gguf").symlink_to(public("reranker"))
     vision.write_encoder(tmp_path / "mmproj.gguf")
     (tmp_path / "photo.png").write_bytes(vision.noise())
+    encoders.fill_folder(tmp_path / "models", tiny("mtp"))
     (tmp_path / "app.py").write_text("print(1 + 2)\n" * 20)
     (tmp_path / "notes.md").write_text("Buy bread and milk.\n" * 20)
     (tmp_path / "hot.strata").write_bytes(fixtures.strata(4, 16, [(0, 1)]))
@@ -55,7 +56,8 @@ def test_the_python_runs(page, users_folder):
     code = "\n".join(blocks(page, "python"))
     with contextlib.ExitStack() as stack:
         if ADDRESS in code:
-            command = [*LLAMAHYBRID, "serve", "model.gguf", "-c", 512]
+            models = ["--models-dir", "models"] if 'model="embedder"' in code else ["model.gguf"]
+            command = [*LLAMAHYBRID, "serve", *models, "-c", 512]
             code = code.replace(
                 ADDRESS, stack.enter_context(http_server(command, stderr=subprocess.DEVNULL))
             )

@@ -16,6 +16,7 @@ from pathlib import Path
 from llamahybrid._cli import Parser, draft_flags, windows_console
 
 EXAMPLE = """The first argument may be the model: a GGUF, or OWNER/REPO[:QUANT].
+Without one, it offers all that `llamahybrid list` shows, or those in --models-dir.
 Foreign web pages are refused unless --cors-origins names them; `*` counts only if you give it.
 
 example:
@@ -53,8 +54,6 @@ def _end_children_with_this_process() -> None:
 
 
 def main(arguments: Sequence[str]) -> None:
-    if not (arguments or any(name.startswith("LLAMA_ARG_") for name in os.environ)):
-        raise ValueError("name a model: a GGUF or OWNER/REPO, first or with -m or -hf (see --help)")
     if {"-h", "--help"} & set(arguments):
         command, environment = planned_here(arguments)
         subprocess.run(command, env=environment, check=False)

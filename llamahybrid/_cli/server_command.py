@@ -10,7 +10,7 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from llamahybrid._formats.gguf_facts import model_name, read_facts
 from llamahybrid._formats.permissions import create_private_file
 from llamahybrid._native import LIBRARY_FOLDER, backends, devices
 from llamahybrid._planning.defaults import for_hand_placement
+from llamahybrid._planning.dry_run import LoadRequest
 from llamahybrid._planning.plan import Planned, load_request, plan_for_agents
 from llamahybrid._settings.load import LoadSettings
 from llamahybrid._store import hub
@@ -42,6 +43,10 @@ IN_THE_SERVERS_WORDS: dict[str, list[str]] = {
     "--moe-cache-profile none": [],
 }
 PROMPT_MIB_IF_RAM_IS_SHORT = 512  # and nothing is planned
+# With several models, the router takes these and all that the plan does not know. Its planner takes the rest.
+FOR_THE_ROUTER = ("", "port", "log_file", "hf_token", "offline")
+FOR_ONE_MODEL = ("alias", "mmproj", "lora_path", "embeds")
+Planning = Callable[[LoadRequest], Planned]
 
 
 def _given(args: argparse.Namespace) -> LoadSettings:
@@ -55,7 +60,7 @@ def _given(args: argparse.Namespace) -> LoadSettings:
 
 
 def _planned(
-    args: argparse.Namespace, given: LoadSettings, drafting: ServerDrafting
+    args: argparse.Namespace, given: LoadSettings, drafting: ServerDrafting, plan: Planning
 ) -> tuple[Planned, list[str]]:
     """The plan, and the flags for what is no load setting."""
     # Each slot of a recurrent model has its own state and snapshots, which would come out of the cache.
@@ -74,7 +79,7 @@ def _planned(
         prepare_context=as_the_server_does,
         other_files=[args.mmproj, drafting.foreign_file],
     )
-    planned = plan_for_agents(request)
+    planned = plan(request)
     print(planned.plan, file=sys.stderr, flush=True)
     words = ["--fit", "off", *([] if asked_slots else ["-np", str(n_slots), "-kvu"])]
     if (rates := planned.prefill_rates) and not args.prefill_rates:
@@ -85,7 +90,6 @@ def _planned(
 def _downloaded(args: argparse.Namespace, given: LoadSettings) -> list[str]:
     """Flags with local paths, as this server is built without TLS."""
     words = []
-    downloads.check_flags(args)
     if args.hf_repo:
         with_vision = not (args.mmproj or args.no_mmproj)
         args.model, args.mtp_file, vision = downloads.download(args, given, with_vision=with_vision)
@@ -99,13 +103,26 @@ def _downloaded(args: argparse.Namespace, given: LoadSettings) -> list[str]:
     return words
 
 
-def _arguments(typed: Sequence[str]) -> list[str]:
+def _for_the_router(groups: Sequence[tuple[str, list[str]]]) -> list[str]:
+    words: list[str] = []
+    planner = [sys.executable, "-m", "llamahybrid._cli.server_router"]
+    for name, group in groups:
+        if name in FOR_ONE_MODEL:
+            raise ValueError(f"{group[0]} is for one model: name it, or use --models-preset")
+        (words if name in FOR_THE_ROUTER else planner).extend(group)
+    return [*words, "--models-planner", json.dumps(planner)]
+
+
+def _arguments(typed: Sequence[str], plan: Planning) -> list[str]:
     args, groups = server_flags.parse(typed)
     settings = given = _given(args)
     loading.check(given)
     if args.log_file and not Path(args.log_file).exists():  # a verbose log holds the prompts
         create_private_file(Path(args.log_file))
     added = [] if "--metrics" in typed else ["--metrics"]
+    downloads.check_flags(args)
+    if not (args.model or args.hf_repo or args.remote_model):
+        return _for_the_router(groups) + added
     added += _downloaded(args, given)
     drafting, has_room = ServerDrafting(args), True
     if args.model and args.by_hand:
@@ -118,7 +135,7 @@ def _arguments(typed: Sequence[str]) -> list[str]:
         if settings.ram_bytes:
             settings = settings.with_defaults(prompt_cache_mib=PROMPT_MIB_IF_RAM_IS_SHORT)
     elif args.model:
-        planned, words = _planned(args, given, drafting)
+        planned, words = _planned(args, given, drafting, plan)
         settings = planned.settings
         added, has_room = added + words, bool(planned.drafter)
     draft_words = drafting.flags(has_room=has_room)
@@ -147,14 +164,19 @@ def _arguments(typed: Sequence[str]) -> list[str]:
     return words + added + draft_words
 
 
-def launch(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def launch(
+    arguments: Sequence[str], plan: Planning | None = None
+) -> tuple[list[str], dict[str, str]]:
     """The command line and its environment."""
     wants_help = {"-h", "--help"} & set(arguments)
-    words = arguments if wants_help else _arguments(arguments)
+    words = arguments if wants_help else _arguments(arguments, plan or plan_for_agents)
     command = [str(LIBRARY_FOLDER / "llama-server"), *words]
     respelled = (*(f"LLAMA_ARG_{name.upper()}" for name in RESPELLED), "LLAMA_ARG_SPEC_DRAFT_MODEL")
+    environment = dict(os.environ)
+    if "--models-planner" in words:  # which gets the variables, and opens the devices itself
+        return command, environment
     environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(respelled)
+        name: value for name, value in environment.items() if not name.startswith(respelled)
     }
     environment |= backends.server_environment()
     if devices.emulation():

@@ -23,6 +23,9 @@ VALUES = {
     "mmproj": ("-mm --mmproj", "MMPROJ"),
     "alias": ("-a --alias", "ALIAS"),
     "log_file": ("--log-file", "LOG_FILE"),
+    "remote_model": ("-mu --model-url -dr --docker-repo", "MODEL_URL DOCKER_REPO"),
+    "planner": ("--models-planner", ""),
+    "port": ("--port", "PORT"),
     "load_mode": ("-lm --load-mode", "LOAD_MODE"),
     "by_hand": (
         "-ot --override-tensor -dev --device -sm --split-mode -fit --fit",

@@ -198,12 +198,12 @@ def plan_for_agents(request: LoadRequest, machine: Machine | None = None) -> Pla
             break
         with contextlib.suppress(ValueError):  # it does not fit
             asked = dataclasses.replace(request, settings=given.but(n_ctx=n_ctx))
-            if _costs_little(longer := make_plan(asked, machine), usual):
+            if costs_little(longer := make_plan(asked, machine), usual):
                 return longer
     return usual
 
 
-def _costs_little(other: Planned, usual: Planned) -> bool:
+def costs_little(other: Planned, usual: Planned) -> bool:
     fits = other.choice.needs.host.total <= other.planner.machine.ram.available
     # A layer that leaves the GPU costs a prompt far more than the prediction for a token shows.
     loses_layers = other.choice.layout.n_cpu_layers > usual.choice.layout.n_cpu_layers

@@ -62,7 +62,7 @@ std::vector<common_arg> engine_flags() {
     };
 }
 
-std::vector<common_arg> prompt_flags() {
+std::vector<common_arg> server_flags() {
     using Text = const std::string &;
     return {
         common_arg({ "--cache-disk" }, "N",
@@ -74,6 +74,9 @@ std::vector<common_arg> prompt_flags() {
         common_arg({ "--cache-disk-weights" }, "HASH",
             "names the weights of the model, its vision file and its drafter, whose prompts --cache-disk keeps (`llamahybrid serve` sets it)",
             [](common_params & params, Text value) { to_change(params).prompts.weights = value; }),
+        common_arg({ "--models-planner" }, "JSON",
+            "the command, as a list of words, that lists the router's models and plans each one (`llamahybrid serve` sets it)",
+            [](common_params & params, Text value) { to_change(params).planner = value; }),
     };
 }
 
@@ -112,7 +115,7 @@ std::vector<common_arg> flag_definitions() {
     for (common_arg & flag : draft_flags()) {
         all.push_back(flag.set_spec().set_examples({ LLAMA_EXAMPLE_SERVER }));
     }
-    for (common_arg & flag : prompt_flags()) {
+    for (common_arg & flag : server_flags()) {
         all.push_back(flag.set_examples({ LLAMA_EXAMPLE_SERVER }));
     }
     return all;
@@ -138,6 +141,9 @@ void redefine_prompt_flags(std::vector<common_arg> & flags) {
 }
 
 void check_flags(const common_params & params) {
+    if (!flags_of(params).planner.empty()) { // each model's plan will complete them
+        return;
+    }
     const lh_options options = options_of(params);
     if (const char * problem = lh_check_options(&options, double(params.moe_cache_size) / (1 << 20), params.moe_cache_cpu_share, /* as_flags */ true)) {
         std::string message = problem;

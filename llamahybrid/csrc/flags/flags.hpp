@@ -27,6 +27,7 @@ struct Flags {
     std::string profile;
     DraftFlags draft;
     PromptFlags prompts;
+    std::string planner; // see server/router.hpp
 };
 
 std::vector<common_arg> flag_definitions();
