@@ -95,7 +95,7 @@ bool Emulator::uploads_go_first() {
 void Emulator::run_until(Stream & stream, const Mark * mark) {
     if (stream.only_copies() && !stream.queue.empty() && !uploads_go_first()) {
         for (Stream & other : streams_) {
-            if (!other.only_copies()) {
+            if (!other.only_copies() && !other.is_blocked) {
                 run_queued(other, nullptr);
             }
         }
@@ -208,7 +208,9 @@ void Emulator::wait_in_stream(Stream & stream, std::shared_ptr<Mark> mark) {
     const auto lock = enter(machine.call_us);
     stream.queue.push_back([this, &stream, mark] {
         if (!mark->reached) {
+            stream.is_blocked = true;
             run_until(*mark->stream, mark.get());
+            stream.is_blocked = false;
         }
         stream.time = std::max(stream.time, mark->time);
     });

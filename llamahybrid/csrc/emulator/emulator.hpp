@@ -33,7 +33,8 @@ struct Stream {
 
     Card & card;
     std::deque<std::function<void()>> queue;
-    double time = 0; // when the work that has run ends
+    double time = 0;         // when the work that has run ends
+    bool is_blocked = false; // by another stream's event
     std::map<const void *, Recording> recordings;
 };
 
