@@ -6,6 +6,7 @@
 #include "llama-context.h"
 #include "llamahybrid.h"
 #include "memory/free_vram.hpp"
+#include "prefill/passes.hpp"
 
 #include <algorithm>
 
@@ -96,7 +97,18 @@ lh_memory lh_get_memory(const llama_context * ctx, void * device) {
     if (const lh::RamCache * ram = ram_cache(ctx); ram && !device) {
         sum.weights = sum.weights - std::min(sum.weights, ram->size_on_disk()) + ram->size();
     }
+    sum.compute += !device && ctx->passes ? ctx->passes->host_bytes() : 0;
     return sum;
+}
+
+void lh_watch_passes(llama_context * ctx, const lh_pass_watcher * watcher) {
+    if (ctx->passes) {
+        ctx->passes->watcher = watcher ? *watcher : lh_pass_watcher{};
+    }
+}
+
+lh_pass_facts lh_get_pass_facts(const llama_context * ctx) {
+    return ctx->passes ? ctx->passes->facts() : lh_pass_facts{ false, int(ctx->n_batch()), 0, 0 };
 }
 
 bool lh_uses_flash_attention(const llama_context * ctx) {

@@ -21,12 +21,18 @@ public:
 
     // Null while all the experts are in memory.
     virtual RamCache * ram_cache() const { return nullptr; }
+    // Logs a read's failure, after which no batch succeeds.
+    bool disk_has_failed() const;
+
+    // For prompts that run layer by layer. A pass takes the place of begin_ubatch() and end_ubatch() for all its ubatches.
+    virtual bool gains_by_passes() const { return false; }
+    virtual void begin_pass(int /* n_tokens */, int /* n_outputs */) {}
+    virtual void end_pass() {}
+    MissOp & miss_op() { return miss_op_; }
 
 protected:
     // Says where the layer's experts are, if on disk.
     void locate(ExpertWeights & weights) const;
-    // Logs a read's failure, after which no batch succeeds.
-    bool disk_has_failed() const;
     // After the op of a layer whose experts are on disk.
     virtual void routed(int /* layer */, const MissOp::Operand & /* ids */) {}
 

@@ -139,14 +139,15 @@ bool DeviceStore::is_pinned(const ggml_tensor * host) const {
     return ggml_backend_buffer_get_type(host->buffer) == ggml_backend_dev_host_buffer_type(ggml_backend_get_device(gpu_.backend));
 }
 
-void DeviceStore::queue_upload(ExpertId id, int slot, bool from_disk) {
+void DeviceStore::queue_upload(ExpertId id, int slot, bool from_disk, const std::vector<ggml_tensor *> & banks) {
     if (from_disk) {
         feed_->push(id, layout_.layers[id.layer].parts);
     }
-    for (const ggml_tensor * host : layout_.layers[id.layer].parts) {
+    for (size_t part = 0; part < layout_.layers[id.layer].parts.size(); ++part) {
+        const ggml_tensor * host = layout_.layers[id.layer].parts[part];
         const size_t size = host->nb[2];
         const char * data = from_disk ? nullptr : static_cast<const char *>(host->data) + id.expert * size;
-        uploads_.push_back({ stand_in(host)->view_src, slot * size, data, size, is_pinned(host), from_disk ? feed_.get() : nullptr });
+        uploads_.push_back({ banks.empty() ? bank(host) : banks[part], slot * size, data, size, is_pinned(host), from_disk ? feed_.get() : nullptr });
     }
 }
 
@@ -158,6 +159,11 @@ void DeviceStore::flush(bool in_background) {
     if (!in_background) {
         uploader_->wait();
     }
+}
+
+void DeviceStore::post_uploads(size_t n_shares) {
+    uploader_->post(std::exchange(uploads_, {}), n_shares);
+    uploader_->send_share();
 }
 
 void DeviceStore::write_map() {
@@ -172,14 +178,14 @@ void DeviceStore::write_map() {
     changed_.clear();
 }
 
-void DeviceStore::copy_resident(const ggml_tensor * host, int slot, ggml_tensor * staging, int64_t expert) const {
+void DeviceStore::copy_matrix(ggml_tensor * from, int64_t from_index, ggml_tensor * to, int64_t to_index) const {
     const ggml_context_ptr views = new_context(2);
     const auto matrix = [&](ggml_tensor * of, int64_t index) {
         ggml_tensor * view = ggml_view_2d(views.get(), of, of->ne[0], of->ne[1], of->nb[1], index * of->nb[2]);
         ggml_backend_view_init(view);
         return view;
     };
-    ggml_backend_tensor_copy_async(gpu_.backend, gpu_.backend, matrix(stand_in(host)->view_src, slot), matrix(staging, expert));
+    ggml_backend_tensor_copy_async(gpu_.backend, gpu_.backend, matrix(from, from_index), matrix(to, to_index));
 }
 
 // From pageable memory, the driver would stage the copy itself and block until it ends.

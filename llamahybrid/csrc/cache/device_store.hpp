@@ -21,6 +21,9 @@ public:
     // What the device reads in place of this expert matrix, bias or scale; null if there is nothing.
     ggml_tensor * stand_in(const ggml_tensor * host) const;
 
+    // All the slots for this matrix, of its layer's pool.
+    ggml_tensor * bank(const ggml_tensor * host) const { return stand_in(host)->view_src; }
+
     // I32 [n_used, n_expert, n_layer]. An absent expert maps to the zero slot of its position.
     ggml_tensor * slot_map() const { return map_; }
 
@@ -34,12 +37,16 @@ public:
 
     // Changes reach the device at flush().
     void map(ExpertId id, int slot);
-    void queue_upload(ExpertId id, int slot, bool from_disk);
+    // Into its pool's banks, unless others are given.
+    void queue_upload(ExpertId id, int slot, bool from_disk, const std::vector<ggml_tensor *> & banks = {});
     void flush(bool in_background);
+    // Posts the queued uploads in this many shares, and sends the first.
+    void post_uploads(size_t n_shares);
     Uploader & uploader() { return *uploader_; }
 
-    // These fill `staging`, the scheduler's copy of `host` for a large batch.
-    void copy_resident(const ggml_tensor * host, int slot, ggml_tensor * staging, int64_t expert) const;
+    // One expert's matrix, within the GPU and on its compute stream.
+    void copy_matrix(ggml_tensor * from, int64_t from_index, ggml_tensor * to, int64_t to_index) const;
+    // Fills `staging`, the scheduler's copy of `host` for a large batch.
     void copy_absent(const ggml_tensor * host, ggml_tensor * staging, int64_t first_expert, int64_t n_experts);
 
     void add_memory(std::map<ggml_backend_buffer_type_t, size_t> & total) const;

@@ -2,7 +2,9 @@
 
 #include "llama-batch.h"
 #include "llama-model.h"
+#include "llamahybrid.h"
 
+#include <algorithm>
 #include <numeric>
 
 namespace lh {
@@ -32,7 +34,21 @@ DiskExperts::DiskExperts(const llama_model & model, const llama_cparams & cparam
 }
 
 void DiskExperts::begin_ubatch(const llama_ubatch & ubatch, uint32_t n_outputs) {
-    policy_.begin_batch(int(ubatch.n_tokens), int(n_outputs));
+    begin_batch(int(ubatch.n_tokens), int(n_outputs));
+}
+
+void DiskExperts::begin_pass(int n_tokens, int n_outputs) {
+    begin_batch(std::max<int>(n_tokens, LH_OFFLOAD_BATCH), n_outputs); // a prompt, however short its last pass
+    ram_->in_pass = true;
+}
+
+void DiskExperts::end_pass() {
+    ram_->in_pass = false;
+    end_batch();
+}
+
+void DiskExperts::begin_batch(int n_tokens, int n_outputs) {
+    policy_.begin_batch(n_tokens, n_outputs);
     for (std::vector<int32_t> & ids : routed_) {
         ids.clear();
     }
@@ -47,16 +63,20 @@ bool DiskExperts::end_ubatch() {
     if (disk_has_failed()) {
         return false;
     }
+    end_batch();
+    return true;
+}
+
+void DiskExperts::end_batch() {
     for (int layer = 0; layer < int(routed_.size()); ++layer) {
         if (!routed_[layer].empty()) {
             policy_.count(layer, routed_[layer].data(), n_used_[layer], int(routed_[layer].size()) / n_used_[layer]);
         }
     }
     policy_.end_batch();
-    if (profile_) {
+    if (profile_ && ram_->failure().empty()) {
         profile_->update(policy_.scores());
     }
-    return true;
 }
 
 } // namespace lh

@@ -13,9 +13,14 @@ public:
 
     void begin_ubatch(const llama_ubatch & ubatch, uint32_t n_outputs) override;
     bool end_ubatch() override;
+    bool gains_by_passes() const override { return ram_ != nullptr; }
+    void begin_pass(int n_tokens, int n_outputs) override;
+    void end_pass() override;
     RamCache * ram_cache() const override { return ram_.get(); }
 
 private:
+    void begin_batch(int n_tokens, int n_outputs);
+    void end_batch();
     void routed(int layer, const MissOp::Operand & ids) override;
 
     Policy policy_;

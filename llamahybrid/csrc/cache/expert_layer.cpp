@@ -1,6 +1,7 @@
 #include "cache/expert_layer.hpp"
 
 #include "ggml-cpp.h"
+#include "graph/routing_hint.hpp"
 #include "llama-adapter.h"
 #include "llama-graph.h"
 #include "llama-model.h"
@@ -58,6 +59,14 @@ ExpertWeights describe_experts(const llm_graph_context & g, const llama_moe_cach
         *activation_of(g, layer, hits),
         layer.weight_before_ffn,
     };
+}
+
+void hint_products(ggml_cgraph * graph, const ggml_tensor * slots, ggml_tensor * routed_ids, int32_t n_experts) {
+    for (int i = ggml_graph_n_nodes(graph) - 1; ggml_graph_node(graph, i) != slots; --i) {
+        if (ggml_tensor * node = ggml_graph_node(graph, i); node->op == GGML_OP_MUL_MAT_ID && node->src[2]->view_src == slots) {
+            hint_routing(node, routed_ids, n_experts);
+        }
+    }
 }
 
 bool in_host_memory(const ggml_tensor * tensor) {

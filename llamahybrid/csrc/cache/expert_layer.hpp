@@ -21,6 +21,9 @@ const char * obstacle_to_miss_op(const llm_graph_context & g, ggml_tensor * w);
 ExpertWeights describe_experts(const llm_graph_context & g, const llama_moe_cache_layer & layer, const ggml_tensor * hits,
                                const InstructionSet & set, const std::function<const float *(const ggml_tensor *)> & host_values);
 
+// Gives the hint of routing_hint.hpp to the products that follow `slots` in a graph, which ends with their weighted sum.
+void hint_products(ggml_cgraph * graph, const ggml_tensor * slots, ggml_tensor * routed_ids, int32_t n_experts);
+
 bool in_host_memory(const ggml_tensor * tensor);
 
 // Whether the device takes experts from host memory for such a batch. A remote one, for instance, never does.

@@ -50,7 +50,8 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
             const auto device_takes = [&](int64_t n_tokens) { return cparams.op_offload && offloads(layout_.gpus[layout_.gpu_of_layer(index)].backend, experts, n_tokens); };
             layer.on_disk = ram_ && ram_->layer_of(experts) == index;
             // The cache uploads for itself, so the batch at which ggml would (GGML_OP_OFFLOAD_MIN_BATCH) does not matter.
-            layer.offloads_prefill = device_takes(INT32_MAX) && !frozen_ && layout_.pools[layout_.layers[index].pool].n_slots >= layout_.n_slots_for_prefill();
+            layer.takes_uploads = device_takes(INT32_MAX) && !frozen_;
+            layer.offloads_prefill = layer.takes_uploads && layout_.pools[layout_.layers[index].pool].n_slots >= layout_.n_slots_for_prefill();
             // Otherwise llama.cpp's own staging takes a large batch, unless it would read the mapping.
             const bool staged = !layer.offloads_prefill && !layer.on_disk && device_takes(LH_OFFLOAD_BATCH);
             layer.max_tokens = staged ? LH_OFFLOAD_BATCH - 1 : largest_batch;
@@ -172,9 +173,13 @@ void HybridCache::unmap_and_queue(const std::vector<Swap> & swaps) {
         if (swap.out.layer >= 0) {
             store.map(swap.out, NO_SLOT);
         }
-        store.queue_upload(swap.in, swap.slot, layers_[swap.in.layer]->on_disk);
-        uploaded_bytes_ += layout_.pools[layout_.layers[swap.in.layer].pool].expert_bytes;
+        upload(swap.in, {}, swap.slot);
     }
+}
+
+void HybridCache::upload(ExpertId id, const std::vector<ggml_tensor *> & banks, int slot) {
+    layers_[id.layer]->store->queue_upload(id, slot, layers_[id.layer]->on_disk, banks);
+    uploaded_bytes_ += layout_.pools[layout_.layers[id.layer].pool].expert_bytes;
 }
 
 void HybridCache::flush(bool in_background) {
@@ -268,7 +273,7 @@ int64_t HybridCache::copy_experts(ggml_backend_t backend, const ggml_tensor * w,
         store.copy_absent(w, dst, expert, n_absent);
         return n_absent;
     }
-    store.copy_resident(w, slots[expert], dst, expert);
+    store.copy_matrix(store.bank(w), slots[expert], dst, expert);
     return 1;
 }
 

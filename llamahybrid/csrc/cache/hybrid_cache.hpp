@@ -1,5 +1,5 @@
 // The hybrid expert cache: the device computes the experts it holds while the CPU computes the rest.
-// hybrid_cache.cpp has what happens at each batch, and layer_graph.cpp what a layer's graph looks like.
+// hybrid_cache.cpp has what happens at each batch, layer_graph.cpp what a layer's graph looks like, and lending.cpp its part in a pass.
 #pragma once
 
 #include "cache/cpu_experts.hpp"
@@ -45,12 +45,28 @@ public:
     int n_resident(int layer) const;
     std::string why_idle() const; // empty if the graphs built so far use the cache
 
+    // What a pass needs: see prefill/pass.hpp. The GPUs' maps are out of date until it ends.
+    bool gains_by_passes() const override;
+    void begin_pass(int n_tokens, int n_outputs) override;
+    void end_pass() override;
+    void lend(int pool, int n_slots);
+    void upload(ExpertId id, const std::vector<ggml_tensor *> & banks, int slot);
+    bool can_serve(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const;
+    ExpertWeights describe(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * hits) const;
+    bool is_on_disk(int layer) const { return layers_[layer]->on_disk; }
+    const Layout & layout() const { return layout_; }
+    Policy & policy() { return policy_; }
+    DeviceStore * store(int gpu) const { return stores_[gpu].get(); }
+    const lh_prefill_rates & rates() const { return rates_; }
+    double layer_flops() const { return layer_flops_; }
+
 private:
     struct Layer final : HostSteps {
         HybridCache * cache;
         int index;
         DeviceStore * store = nullptr; // null where not cached
         int max_tokens = 0;
+        bool takes_uploads = false;     // for a prompt
         bool offloads_prefill = false;  // see prefill_offload.cpp
         ggml_tensor * misses = nullptr; // of such a batch, while its graph is built
         ggml_tensor * lookup = nullptr; // of its slots, likewise
@@ -74,7 +90,7 @@ private:
 
     static void compute_misses(ggml_tensor * out, int thread, int n_threads, void * steps);
     void attach_layer(int index, int max_tokens);
-    void describe_weights(Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * hits) const;
+    const char * obstacle_in(const Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const;
     ggml_tensor * build_misses(Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const;
     void split_misses(Layer & layer, const MissOp::Operand & ids);
     void start_hits(Layer & layer, int64_t n_tokens);

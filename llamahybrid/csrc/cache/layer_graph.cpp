@@ -7,7 +7,6 @@
 
 #include "base/log.hpp"
 #include "cache/expert_layer.hpp"
-#include "graph/routing_hint.hpp"
 #include "graph/tensor_marks.hpp"
 #include "llama-graph.h"
 #include "llama-model.h"
@@ -36,15 +35,6 @@ ggml_tensor * look_up_slots(ggml_context * ctx, ggml_tensor * map, int layer, gg
     columns->ne[3] = n_tokens;
     columns->nb[3] = 0;
     return ggml_get_rows(ctx, columns, ggml_view_3d(ctx, ids, 1, n_used, n_tokens, ids->nb[0], ids->nb[1], 0));
-}
-
-// The layer's products are the graph's last nodes but its weighted sum.
-void hint_products(ggml_cgraph * graph, const ggml_tensor * lookup, ggml_tensor * ids, int n_experts) {
-    for (int i = ggml_graph_n_nodes(graph) - 1; ggml_graph_node(graph, i) != lookup; --i) {
-        if (ggml_tensor * node = ggml_graph_node(graph, i); node->op == GGML_OP_MUL_MAT_ID && node->src[2]->view_src == lookup) {
-            hint_routing(node, ids, n_experts);
-        }
-    }
 }
 
 bool is_miss_op(const ggml_tensor * node) {
@@ -85,17 +75,9 @@ ggml_tensor * HybridCache::on_device(ggml_tensor * tensor) const {
     return copy ? copy : tensor;
 }
 
-llama_moe_cache_lookup HybridCache::build_lookup(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const {
-    const auto found = layer_of_.find(from.down_exps);
-    if (found == layer_of_.end() || ids->ne[1] == 0 || ids->ne[1] > found->second->max_tokens || ids->ne[0] > layout_.n_used) {
-        return {};
-    }
-    Layer & layer = *found->second;
-    ggml_tensor * slots = look_up_slots(g.ctx0, layer.store->slot_map(), layer.index, ids);
-
+const char * HybridCache::obstacle_in(const Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const {
     const char * obstacle = from.post_exp_norm ? "each expert's output is normalised" :
-        !activation_of(g, from, nullptr) ? "the CPU's op lacks its activation function" :
-        !ggml_backend_supports_op(layer.store->backend(), slots) ? "the device cannot look up slots" : nullptr;
+        !activation_of(g, from, nullptr) ? "the CPU's op lacks its activation function" : nullptr;
     for (ggml_tensor * w : matrices_of(from)) {
         if (!obstacle) {
             obstacle = layer.store->stand_in(w) ? obstacle_in_matrix(g, *layer.store, w, ids, w == from.down_exps) : "it shares expert tensors with another layer";
@@ -109,6 +91,22 @@ llama_moe_cache_lookup HybridCache::build_lookup(const llm_graph_context & g, co
             obstacle = "its expert biases are not F32";
         }
     }
+    return obstacle;
+}
+
+bool HybridCache::can_serve(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const {
+    const auto found = layer_of_.find(from.down_exps);
+    return found != layer_of_.end() && found->second->index == from.il && ids->ne[0] <= layout_.n_used && !obstacle_in(*found->second, g, from, ids);
+}
+
+llama_moe_cache_lookup HybridCache::build_lookup(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const {
+    const auto found = layer_of_.find(from.down_exps);
+    if (found == layer_of_.end() || ids->ne[1] == 0 || ids->ne[1] > found->second->max_tokens || ids->ne[0] > layout_.n_used) {
+        return {};
+    }
+    Layer & layer = *found->second;
+    ggml_tensor * slots = look_up_slots(g.ctx0, layer.store->slot_map(), layer.index, ids);
+    const char * obstacle = ggml_backend_supports_op(layer.store->backend(), slots) ? obstacle_in(layer, g, from, ids) : "the device cannot look up slots";
     if (obstacle) {
         if (layer.obstacles.insert(obstacle).second && !dry_run_) {
             warn("layer " + std::to_string(layer.index) + " runs its experts on the CPU: " + obstacle);
@@ -120,7 +118,7 @@ llama_moe_cache_lookup HybridCache::build_lookup(const llm_graph_context & g, co
     layer.lookup = slots;
     layer.misses = nullptr;
     if (layer.offloads_batch(ids->ne[1])) {
-        describe_weights(layer, g, from, nullptr);
+        layer.weights = describe(g, from, nullptr);
         ggml_build_forward_expand(g.gf, layer.misses = build_misses(layer, g, from, ids));
     }
     slots->flags |= STARTS_SPLIT;
@@ -146,9 +144,11 @@ std::string HybridCache::why_idle() const {
 }
 
 // The down bias is absent here: the device adds it for every selected expert, resident or not.
-void HybridCache::describe_weights(Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * hits) const {
-    layer.weights = describe_experts(g, from, hits, instruction_set_, [&](const ggml_tensor * tensor) { return layer.biases_and_scales.at(tensor).data(); });
-    locate(layer.weights);
+ExpertWeights HybridCache::describe(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * hits) const {
+    const Layer & layer = *layer_of_.at(from.down_exps);
+    ExpertWeights weights = describe_experts(g, from, hits, instruction_set_, [&](const ggml_tensor * tensor) { return layer.biases_and_scales.at(tensor).data(); });
+    locate(weights);
+    return weights;
 }
 
 ggml_tensor * HybridCache::build_misses(Layer & layer, const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const {
@@ -166,7 +166,7 @@ ggml_tensor * HybridCache::build_misses(Layer & layer, const llm_graph_context &
 
 ggml_tensor * HybridCache::add_misses(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids, ggml_tensor * hits) const {
     Layer & layer = *layer_of_.at(from.down_exps);
-    describe_weights(layer, g, from, hits);
+    layer.weights = describe(g, from, hits);
     hint_products(g.gf, layer.lookup, ids, layout_.n_expert);
     ggml_tensor * sum = ggml_add(g.ctx0, hits, layer.misses ? layer.misses : build_misses(layer, g, from, ids));
     ggml_backend_sched_set_tensor_backend(g.sched, sum, layer.store->backend());

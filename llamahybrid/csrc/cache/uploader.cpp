@@ -46,15 +46,31 @@ Uploader::~Uploader() {
 }
 
 void Uploader::post(const std::vector<Upload> & uploads, size_t n_shares) {
+    unsent_.insert(unsent_.end(), uploads.begin(), uploads.end());
+    posted_ |= !uploads.empty();
     size_t total = 0;
-    for (const Upload & upload : uploads) {
+    for (const Upload & upload : unsent_) {
         total += upload.size;
-        unsent_.push_back(upload);
-        posted_ = true;
     }
     share_ = GGML_PAD(total / n_shares + 1, 4096);
     if (!chunks_[0].arrived) { // such a backend makes no promise about two streams
         wait();
+    }
+}
+
+void Uploader::append(std::vector<Upload> uploads, ggml_backend_event_t event) {
+    const bool is_next = unsent_.empty();
+    uploads.back().sent = event;
+    post(uploads, 1);
+    if (is_next) {
+        send_rest();
+    }
+}
+
+void Uploader::send_until(ggml_backend_event_t event) {
+    const auto last = std::find_if(unsent_.begin(), unsent_.end(), [&](const Upload & upload) { return upload.sent == event; });
+    for (const size_t n_after = last == unsent_.end() ? unsent_.size() : unsent_.end() - last - 1; unsent_.size() > n_after;) {
+        send(std::max<size_t>(unsent_.front().size, 1));
     }
 }
 
@@ -73,6 +89,9 @@ void Uploader::send(size_t most) {
         if (upload.size == 0) {
             if (upload.feed) {
                 upload.feed->pop();
+            }
+            if (upload.sent) {
+                ggml_backend_event_record(upload.sent, stream_.get());
             }
             unsent_.pop_front();
         }

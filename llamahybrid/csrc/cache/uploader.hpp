@@ -18,6 +18,7 @@ struct Upload {
     size_t size;
     bool pinned;
     UploadFeed * feed = nullptr; // gives the data, when its turn comes
+    ggml_backend_event_t sent = nullptr; // is recorded after it
 };
 
 // Pinned if the device has such memory; warns if it has and the driver refuses.
@@ -30,6 +31,9 @@ public:
 
     // For a stream of the uploader's own, in this many shares.
     void post(const std::vector<Upload> & uploads, size_t n_shares);
+    // Behind what is still unsent, and followed by the event if there is one. send_until() records that at the latest.
+    void append(std::vector<Upload> uploads, ggml_backend_event_t event);
+    void send_until(ggml_backend_event_t event);
     void send_share() { send(share_); }
     void send_rest() { send(SIZE_MAX); }
     void wait();

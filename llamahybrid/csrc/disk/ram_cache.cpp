@@ -180,18 +180,19 @@ void RamCache::warm() {
 }
 
 // A free slot; then a copy of what VRAM has; then a prompt's least used; then decoding's least recent.
-// A prompt spares the copies, as it claims their slots in VRAM.
-int RamCache::least_needed(const std::vector<Slot> & slots) const {
+// A prompt spares the copies, as it claims their slots in VRAM. A pass spares the layer that it is in.
+int RamCache::least_needed(int layer) const {
+    const std::vector<Slot> & slots = *layers_[layer].slots;
     const auto need = [&](const Slot & slot) {
         const bool taken = slot.tenant.layer >= 0;
-        return std::tuple(slot.n_holds > 0, taken, taken && (policy_.in_prompt() || !in_vram(slot.tenant)), slot.decoded, slot.rank);
+        return std::tuple(slot.n_holds > 0, in_pass && slot.tenant.layer == layer, taken, taken && (policy_.in_prompt() || !in_vram(slot.tenant)), slot.decoded, slot.rank);
     };
     return int(std::min_element(slots.begin(), slots.end(), [&](const Slot & a, const Slot & b) { return need(a) < need(b); }) - slots.begin());
 }
 
 void RamCache::start_reading(ExpertId id, bool urgent) {
     Layer & layer = layers_[id.layer];
-    layer.slot_of[id.expert] = least_needed(*layer.slots);
+    layer.slot_of[id.expert] = least_needed(id.layer);
     Slot & slot = slot_of(id);
     GGML_ASSERT(slot.n_holds == 0);
     for (Read & read : slot.reads) {

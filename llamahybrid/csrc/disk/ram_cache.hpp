@@ -44,6 +44,7 @@ public:
     uint64_t bytes_read() const { return reader_ ? reader_->bytes_read() : 0; }
     uint64_t n_misses() const { return n_misses_; }
     bool in_graph = false; // some layer's op reads from it
+    bool in_pass = false;  // a layer's experts will be used again at once, by the next ubatch
 
 private:
     static constexpr size_t MAX_MATRICES = 3;
@@ -70,7 +71,7 @@ private:
     void share_out(size_t budget, int n_gpus);
     bool in_vram(ExpertId id) const { return policy_.slots_of(id.layer)[id.expert] != NO_SLOT; }
     Slot & slot_of(ExpertId id) { return (*layers_[id.layer].slots)[layers_[id.layer].slot_of[id.expert]]; }
-    int least_needed(const std::vector<Slot> & slots) const;
+    int least_needed(int layer) const;
     void start_reading(ExpertId id, bool urgent);
 
     const llama_model & model_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <iterator>
 #include <limits>
 #include <numeric>
 #include <utility>
@@ -36,6 +37,7 @@ Policy::Policy(int n_layer, int n_expert, std::vector<Pool> pools, double bytes_
     pool_of_(n_layer, -1),
     scores_(size_t(n_layer) * n_expert),
     slot_of_(scores_.size(), NO_SLOT),
+    n_lent_(pools_.size()),
     counted_(n_layer) {
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
         tenants_.emplace_back(pools_[pool].n_slots, -1);
@@ -77,9 +79,24 @@ std::vector<Swap> Policy::begin_batch(int n_tokens, int n_outputs) {
     // A prompt will change the scores so much that swapping before it is wasted.
     std::vector<int> missed = std::exchange(missed_, {});
     if (std::exchange(warm_up_pending_, false) && !in_prompt_) {
-        return swap_in_best(tuning_.margin);
+        return warm_up();
     }
     return in_prompt_ ? std::vector<Swap>() : swap_in(std::move(missed), credit_, tuning_.margin);
+}
+
+// To refill all that a pass has borrowed at once would hold the reply up.
+std::vector<Swap> Policy::warm_up() {
+    if (refill_bytes_ == 0) {
+        return swap_in_best(tuning_.margin);
+    }
+    std::vector<Swap> swaps = swap_in_best(tuning_.margin, refill_bytes_);
+    double bytes = 0;
+    for (const Swap & swap : swaps) {
+        bytes += double(pools_[pool_of_[swap.in.layer]].expert_bytes);
+    }
+    warm_up_pending_ = bytes >= refill_bytes_ / 2;
+    refill_bytes_ = warm_up_pending_ ? refill_bytes_ : 0;
+    return swaps;
 }
 
 void Policy::count(int layer, const int32_t * ids, int n_used, int n_tokens) {
@@ -164,6 +181,56 @@ std::vector<Swap> Policy::displace(int layer, const std::vector<int> & experts, 
     return swaps;
 }
 
+std::vector<std::pair<int, int>> Policy::lend(int pool, int n_slots) {
+    std::vector<int> & tenants = tenants_[pool], ranked;
+    std::copy_if(tenants.begin(), tenants.end(), std::back_inserter(ranked), [](int tenant) { return tenant >= 0; });
+    std::sort(ranked.begin(), ranked.end(), [&](int a, int b) { return scores_[a] != scores_[b] ? scores_[a] > scores_[b] : a < b; });
+    for (; ranked.size() > tenants.size() - n_slots; ranked.pop_back()) {
+        tenants[std::exchange(slot_of_[ranked.back()], NO_SLOT)] = -1;
+    }
+    std::vector<std::pair<int, int>> moves;
+    for (int from = 0, to = n_slots; from < n_slots; ++from) {
+        if (tenants[from] >= 0) {
+            to = int(std::find(tenants.begin() + to, tenants.end(), -1) - tenants.begin());
+            slot_of_[tenants[from]] = to;
+            std::swap(tenants[from], tenants[to]);
+            moves.emplace_back(from, to);
+        }
+    }
+    n_lent_[pool] = n_slots;
+    return moves;
+}
+
+// No more than the layer's share of the slots, as the later layers would only take the rest away again.
+std::vector<Swap> Policy::keep_best(int layer, const int32_t * at_hand) {
+    const int pool = pool_of_[layer];
+    std::vector<std::pair<float, int>> coldest; // the score to beat, and the slot
+    for (int slot = n_lent_[pool]; slot < pools_[pool].n_slots; ++slot) {
+        if (const int tenant = tenants_[pool][slot]; tenant < 0 || expert_at(tenant).layer <= layer) {
+            coldest.emplace_back(tenant < 0 || scores_[tenant] == 0 ? 0.0f : scores_[tenant] + tuning_.margin, slot);
+        }
+    }
+    std::sort(coldest.begin(), coldest.end());
+    const size_t n_layers = pools_[pool].layers.size(), share = (pools_[pool].n_slots - n_lent_[pool] + n_layers - 1) / n_layers;
+    size_t n_kept = 0;
+    for (const int expert : absent(layer)) {
+        if (at_hand[expert] != NO_SLOT && n_kept < std::min(share, coldest.size()) && score({ layer, expert }) > coldest[n_kept].first) {
+            take_slot(int(index({ layer, expert })), coldest[n_kept++].second);
+        }
+    }
+    return commit();
+}
+
+void Policy::end_pass(double refill_bytes) {
+    if (std::any_of(n_lent_.begin(), n_lent_.end(), [](int count) { return count > 0; })) {
+        const auto smaller = [](const Pool & a, const Pool & b) { return a.expert_bytes < b.expert_bytes; };
+        refill_bytes_ = std::max(refill_bytes, 2.0 * double(std::max_element(pools_.begin(), pools_.end(), smaller)->expert_bytes));
+    }
+    std::fill(n_lent_.begin(), n_lent_.end(), 0);
+    in_prompt_ = !ends_prompt_;
+    warm_up_pending_ = bytes_per_token_ > 0 && ends_prompt_;
+}
+
 std::vector<int> Policy::absent(int layer) const {
     std::vector<int> experts;
     for (int expert = 0; expert < n_expert_; ++expert) {
@@ -192,15 +259,14 @@ void Policy::decay(int layer, float factor) {
     }
 }
 
-std::vector<Swap> Policy::swap_in_best(float margin) {
+std::vector<Swap> Policy::swap_in_best(float margin, double credit) {
     std::vector<int> candidates;
     for (int at = 0; at < int(scores_.size()); ++at) {
         if (scores_[at] > 0 && slot_of_[at] == NO_SLOT && pool_of_[at / n_expert_] >= 0) {
             candidates.push_back(at);
         }
     }
-    double unlimited = std::numeric_limits<double>::infinity();
-    return swap_in(std::move(candidates), unlimited, margin);
+    return swap_in(std::move(candidates), credit, margin);
 }
 
 std::vector<Swap> Policy::swap_in(std::vector<int> candidates, double & credit, float margin) {

@@ -3,6 +3,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
+#include <utility>
 #include <vector>
 
 namespace lh {
@@ -53,6 +55,14 @@ public:
     // The same, when a pool of few layers has no more to give: they take the slots of their own layer's
     // experts that the batch uses less than half as often. `experts` descends by `n_uses`.
     std::vector<Swap> displace(int layer, const std::vector<int> & experts, const std::vector<int> & n_uses);
+    // For a pass, which borrows a pool's first slots. The pool's coldest experts leave, and the others move out of those slots.
+    // Returns the moves, as slots from and to. This and keep_best take effect at once.
+    std::vector<std::pair<int, int>> lend(int pool, int n_slots);
+    // The layer's best among those that are `at_hand` take the places of colder experts, of layers that the pass has left.
+    std::vector<Swap> keep_best(int layer, const int32_t * at_hand);
+    // Ends the batch too. The lent slots are refilled once the prompt has ended, with so many bytes for each batch.
+    void end_pass(double refill_bytes);
+
     // The layer's experts that have no slot, highest score first.
     std::vector<int> absent(int layer) const;
 
@@ -68,7 +78,8 @@ private:
     Swap take_slot(int index, int slot);
     void decay(int layer, float factor);
     std::vector<Swap> swap_in(std::vector<int> candidates, double & credit, float margin);
-    std::vector<Swap> swap_in_best(float margin);
+    std::vector<Swap> swap_in_best(float margin, double credit = std::numeric_limits<double>::infinity());
+    std::vector<Swap> warm_up();
 
     int n_expert_;
     std::vector<Pool> pools_;
@@ -79,10 +90,12 @@ private:
     std::vector<float> scores_;
     std::vector<int32_t> slot_of_;
     std::vector<std::vector<int>> tenants_; // by pool and slot: an expert's index, or -1
+    std::vector<int> n_lent_;               // by pool
     std::vector<Swap> uploading_;
     std::vector<int> missed_;
     std::vector<bool> counted_; // by layer, in this batch
     double credit_ = 0;         // bytes that may be uploaded
+    double refill_bytes_ = 0;   // for each batch, until the slots that were lent are in use again
     int n_tokens_ = 0;
     bool in_prompt_ = false;
     bool starts_prompt_ = false;
