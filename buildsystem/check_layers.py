@@ -19,6 +19,7 @@ LAYERS = [
     "cpu",
     "cpu/ops",
     "cache draft",
+    "prefill",
     "probe api emulator",
 ]
 RANK = {folder: rank for rank, row in enumerate(LAYERS) for folder in row.split()}

@@ -28,7 +28,7 @@ endfunction()
 
 # The engine becomes part of libllama, whose internals it uses.
 file(GLOB engine_sources CONFIGURE_DEPENDS api/*.cpp base/*.cpp cache/*.cpp cpu/*.cpp disk/*.cpp draft/*.cpp memory/*.cpp options/*.cpp policy/*.cpp probe/*.cpp
-    prompt_cache/*.cpp)
+    prefill/*.cpp prompt_cache/*.cpp)
 add_library(llamahybrid-engine OBJECT ${engine_sources})
 llamahybrid_target(llamahybrid-engine)
 target_compile_definitions(llamahybrid-engine PRIVATE LLAMA_BUILD LLAMA_SHARED GGML_SHARED)

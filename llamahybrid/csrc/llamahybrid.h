@@ -111,7 +111,7 @@ LLAMA_API struct llama_model * lh_load_model(const char * const * paths, size_t 
 
 // From this many tokens a batch counts as prefill, and its missing experts may go to the GPU.
 enum { LH_OFFLOAD_BATCH = 32 };
-// With a hybrid cache, a batch has room for the logits of this many tokens.
+// With a hybrid cache, a batch should want the logits of no more tokens than this.
 enum { LH_RESERVED_OUTPUTS = 512 };
 
 // Builds the graphs now, not at the first batch, so that what an adapter changes is known at load.
@@ -149,6 +149,26 @@ struct lh_entry {
 // Both return llama_decode's status.
 LLAMA_API int lh_run_batch(struct llama_context * ctx, const struct lh_batch * entries);
 LLAMA_API int lh_run_entries(struct llama_context * ctx, const struct lh_entry * entries, int n_entries);
+
+// A batch of more than n_ubatch tokens may run layer by layer, in passes: see prefill/passes.hpp.
+
+// It is called before each step of a pass, with the tokens that the work so far amounts to. If it returns false,
+// the batch fails with the status 2, and the context's memory is as it was before the batch.
+struct lh_pass_watcher {
+    bool (*go_on)(void * user, int n_done);
+    void * user;
+};
+
+struct lh_pass_facts {
+    bool are_possible;
+    int shared_batch;    // the most tokens for a batch that others wait for
+    uint64_t n_passes;   // so far
+    uint64_t lent_bytes; // of the cache's VRAM, to the last
+};
+
+// Null sets none.
+LLAMA_API void lh_watch_passes(struct llama_context * ctx, const struct lh_pass_watcher * watcher);
+LLAMA_API struct lh_pass_facts lh_get_pass_facts(const struct llama_context * ctx);
 
 // Hands the heap's free pages back to the system, where the C library would keep them.
 LLAMA_API void lh_trim_heap(void);
@@ -243,7 +263,8 @@ LLAMA_API struct lh_sequence lh_respell_replies(struct lh_prompt_cache * cache, 
 // `others` are the context's other sequences, without drafts.
 LLAMA_API int lh_begin_prompt(struct lh_prompt_cache * cache, const struct lh_sequence * held, const struct lh_sequence * prompt, int most,
                               const struct lh_sequence * others, int n_others);
-// A batch of the prompt must end at this position, if it gets so far. Call lh_prefilled after every batch.
+// A batch of the prompt must end at this position, if it gets so far. A context that runs passes takes the earlier checkpoints
+// inside the sequence's next batch. Call lh_prefilled after every batch.
 LLAMA_API int lh_next_checkpoint(struct lh_prompt_cache * cache, int32_t sequence, int position);
 LLAMA_API bool lh_prefilled(struct lh_prompt_cache * cache, const struct lh_sequence * held);
 // A prompt that waits will part from this sequence's here.
