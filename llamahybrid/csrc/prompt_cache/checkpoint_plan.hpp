@@ -1,5 +1,5 @@
 // Where to take checkpoints while a prompt is read: at the places where a later prompt is likely to part from it.
-// Each costs a copy of the state and cuts a batch in two, so there are few.
+// Each costs a copy of the state and cuts a ubatch in two, so there are few.
 #pragma once
 
 #include "prompt_cache/piece.hpp"

@@ -1,5 +1,7 @@
 #include "prompt_cache/prompt_cache.hpp"
 
+#include "base/inner_checkpoints.hpp"
+#include "llama-context.h"
 #include "options/options.hpp"
 #include "prompt_cache/origin.hpp"
 #include "prompt_cache/respelling.hpp"
@@ -143,12 +145,37 @@ int PromptCache::begin(const lh_sequence & held, const lh_sequence & prompt, int
         }
         const int fork = std::max(known.n_seen, n_live);
         known = {};
-        plans_[prompt.id] = CheckpointPlan(vocab_, prompt.tokens, prompt.n_tokens, n_reused, newest, fork, int(llama_n_batch(ctx_)));
+        const uint32_t n_batch = ctx_->inner_checkpoints ? llama_n_ubatch(ctx_) : llama_n_batch(ctx_);
+        plans_[prompt.id] = CheckpointPlan(vocab_, prompt.tokens, prompt.n_tokens, n_reused, newest, fork, int(n_batch));
         if (plans_[prompt.id].expected_uses(n_reused) >= 0) {
             prefilled(first_tokens(prompt, n_reused));
         }
     }
     return n_reused;
+}
+
+// The checkpoints of one batch wait outside the budget until it ends, so they may take no more than the budget again.
+int PromptCache::next_checkpoint(int sequence, int position) {
+    const CheckpointPlan & plan = plans_[sequence];
+    const int first = plan.next(position), end = position + int(llama_n_batch(ctx_));
+    if (!ctx_->inner_checkpoints || first >= end) {
+        return first;
+    }
+    std::set<int> inner;
+    int next = first;
+    for (; next < end && (inner.size() + 1) * memory_.checkpoint_size() <= ram_.budget(); next = plan.next(next)) {
+        inner.insert(next);
+    }
+    const bool is_long = !inner.empty() && *inner.rbegin() - position > int(llama_n_ubatch(ctx_));
+    ctx_->inner_checkpoints->wanted[sequence] = is_long ? inner : std::set<int>();
+    return is_long ? next : first;
+}
+
+void PromptCache::forget_inner_checkpoints(int sequence) {
+    if (ctx_->inner_checkpoints) {
+        ctx_->inner_checkpoints->wanted.erase(sequence);
+        ctx_->inner_checkpoints->taken.erase(sequence);
+    }
 }
 
 void PromptCache::expect_fork(int sequence, int position) {
@@ -163,6 +190,7 @@ int PromptCache::rewind(const lh_sequence & text) {
 }
 
 int PromptCache::restore(const lh_sequence & text, int most, Live live, Known & known) {
+    forget_inner_checkpoints(text.id);
     int n_reused;
     while ((n_reused = try_to_restore(text, most, live, known)) == DAMAGED) {
         known = find(text);
@@ -272,6 +300,13 @@ Piece PromptCache::newest_checkpoint(const lh_sequence & text) {
 }
 
 void PromptCache::prefilled(const lh_sequence & held) {
+    if (ctx_->inner_checkpoints) {
+        for (auto & [position, state] : std::exchange(ctx_->inner_checkpoints->taken[held.id], {})) {
+            if (position < held.n_tokens) {
+                add_checkpoint(first_tokens(held, position), std::move(state), false, std::max(0, plans_[held.id].expected_uses(position)));
+            }
+        }
+    }
     if (const int n_uses = plans_[held.id].expected_uses(held.n_tokens); n_uses >= 0 && memory_.length(held.id) == held.n_tokens) {
         add_checkpoint(held, memory_.read_checkpoint(held.id, false), false, n_uses);
     }

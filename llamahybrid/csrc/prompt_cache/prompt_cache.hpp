@@ -16,7 +16,7 @@ public:
     Tokens respelled(const lh_sequence & prompt, const lh_reply_parser * parser);
     int begin(const lh_sequence & held, const lh_sequence & prompt, int most, const std::vector<lh_sequence> & others);
     int rewind(const lh_sequence & text);
-    int next_checkpoint(int sequence, int position) { return plans_[sequence].next(position); }
+    int next_checkpoint(int sequence, int position);
     void expect_fork(int sequence, int position);
     void prefilled(const lh_sequence & held);
     void replied(const lh_sequence & text, int n_prompt);
@@ -62,6 +62,7 @@ private:
     // Without payloads.
     std::vector<Piece> blocks_of(const lh_sequence & text);
     Piece record(const lh_sequence & text, Piece::Kind kind, int first_position);
+    void forget_inner_checkpoints(int sequence);
     void take_final_checkpoint(const lh_sequence & held);
     void save(const lh_sequence & held, bool waits);
 
