@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Protocol
@@ -24,6 +25,10 @@ TURN_PER_PROMPT_TOKEN = 1 / 32
 
 Batch = dict[Request, Chunk]
 Drawn = dict[Request, list[int]]
+
+
+class _AbandonedError(Exception):
+    """Every request of the running batch has ended."""
 
 
 class Drafter(Protocol):
@@ -208,10 +213,29 @@ class Engine:
     def _run(self, batch: Batch) -> None:
         # A callback, or an earlier batch's need of room, may have taken a sequence away.
         batch = {each: chunk for each, chunk in batch.items() if each.sequence is chunk.sequence}
+
+        reported, caller = dict.fromkeys(batch, 0), threading.get_ident()
+
+        def check() -> None:
+            for request, chunk in batch.items():
+                n_done = int(len(chunk.tokens) * self.runner.share_done)
+                # On the runner's own thread, a callback that asked for the lock would never get it.
+                if (
+                    n_done >= reported[request] + self.runner.n_ubatch
+                    and threading.get_ident() == caller
+                ):
+                    reported[request] = n_done
+                    with _failing(request):
+                        request.report_progress(chunk.sequence.length + n_done)
+            if all(request.has_ended for request in batch):
+                raise _AbandonedError
+
         try:
             if batch:
-                decode(list(batch.values()))
+                decode(list(batch.values()), check)
                 llama.llama_synchronize(self.runner.ctx)
+        except _AbandonedError:
+            return
         except Exception as error:
             if not (isinstance(error, ContextFullError) and self.scheduler.relieve()):
                 for request in batch:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from llamahybrid._engine.cancellation import check_cancellation
 from llamahybrid._native import as_pointer, ffi, lib, llama, text, with_native_errors
 from llamahybrid._native.model import CLOSED
 
@@ -48,6 +51,8 @@ class Runner:
         self.shares_cells = bool(params.kv_unified) or params.n_seq_max == 1
         self.has_logits = False
         self._thread: ThreadPoolExecutor | None = None
+        self.share_done = 0.0  # of the batch that is running, if it runs layer by layer
+        self._is_awaited = False
         self.before_next_batch: list[Callable[[], None]] = []
         # Frees cells that are not these sequences', and says whether there were any.
         self.make_room: Callable[[Collection[int]], bool] = lambda _: False
@@ -64,6 +69,10 @@ class Runner:
 
     @property
     def memory(self) -> Any:
+        if self.share_done:
+            raise RuntimeError(
+                "a callback cannot use the model's memory while a prompt is being read"
+            )
         if not (memory := llama.llama_get_memory(self.ctx)):
             raise RuntimeError("this model cannot generate: it is an encoder, or vocab_only")
         return memory
@@ -83,13 +92,18 @@ class Runner:
         while self.before_next_batch:
             self.before_next_batch.pop()()
 
-    def decode(self, entries: Sequence[Entry]) -> None:
+    def decode(
+        self, entries: Sequence[Entry], check: Callable[[], None] = check_cancellation
+    ) -> None:
+        """`check` is called during a long batch. If it raises, as Ctrl+C does, the batch is undone."""
         self.end_batch()
         self.has_logits, array = False, ffi.new("struct lh_entry[]", entries)
         run = functools.partial(lib.lh_run_entries, self.pointer, array, len(array))
-        while not self._on_steady_thread(run):
-            if not self.make_room({entry[1] for entry in entries}):
-                raise ContextFullError("the KV cache has no room for this batch")
+        is_long = len(entries) > self.n_ubatch
+        with self._watched(len(entries), check) if is_long else contextlib.nullcontext():
+            while not self._on_steady_thread(run):
+                if not self.make_room({entry[1] for entry in entries}):
+                    raise ContextFullError("the KV cache has no room for this batch")
         self.has_logits = any(entry[3] for entry in reversed(entries))
 
     def decode_with(self, run: Callable[[], int]) -> None:
@@ -98,6 +112,31 @@ class Runner:
         self.has_logits = False
         if not self._on_steady_thread(run):
             raise ContextFullError("the KV cache has no room for this image")
+
+    @contextlib.contextmanager
+    def _watched(self, n_tokens: int, check: Callable[[], None]) -> Iterator[None]:
+        raised: list[BaseException] = []
+
+        def go_on(_: Any, n_done: int) -> bool:
+            self.share_done = n_done / n_tokens
+            check()
+            return self._is_awaited
+
+        # A signal's handler runs in the callback too, perhaps before its first line.
+        self._watcher = ffi.callback(
+            "bool(void *, int)", go_on, False, lambda _, error, __: raised.append(error)
+        )
+        self._is_awaited = True
+        try:
+            lib.lh_watch_passes(self.pointer, ffi.new("struct lh_pass_watcher *", [self._watcher]))
+            yield
+        except RuntimeError:
+            if raised:
+                raise raised.pop() from None
+            raise
+        finally:
+            lib.lh_watch_passes(self.pointer, ffi.NULL)
+            self.share_done = 0.0
 
     def keep_to_one_thread(self, *, wanted: bool) -> None:
         """OpenMP starts a team for each thread that decodes, and changing teams at every token is slow."""
@@ -110,9 +149,12 @@ class Runner:
     def _on_steady_thread(self, run: Callable[[], int]) -> bool:
         if not self._thread:
             return self._try_to_decode(run)
-        result = self._thread.submit(self._try_to_decode, run)
+        result = self._thread.submit(contextvars.copy_context().run, self._try_to_decode, run)
         try:
             return result.result()
+        except BaseException:
+            self._is_awaited = False
+            raise
         finally:
             concurrent.futures.wait([result])  # after a Ctrl+C too, as it is using the context
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -351,11 +351,11 @@ class TokenSequence:
         self.length = end - chunk.n_drafted
 
 
-def decode(chunks: Sequence[Chunk]) -> None:
+def decode(chunks: Sequence[Chunk], check: Callable[[], None] = check_cancellation) -> None:
     """In one batch. Their sequences must be settled."""
     entries: list[Entry] = []
     for chunk in chunks:
         entries += chunk.sequence._entries(chunk, len(entries))
-    chunks[0].sequence.runner.decode(entries)
+    chunks[0].sequence.runner.decode(entries, check)
     for chunk in chunks:
         chunk.sequence._decoded(chunk)
