@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 from support import fixtures
-from support.probe import EXACT, Probe, mean_kl, random_tokens, relative_error
+from support.probe import EXACT, Probe, mean_kl, pass_facts, random_tokens, relative_error
 
 from devtools.synthetic import write_model
 from llamahybrid._native import devices, kernels
@@ -24,6 +24,7 @@ from llamahybrid._tools.bench.runs import sample_tokens
 CPU = {"n_gpu_layers": 0, "op_offload": False}
 # Sizes on both sides of every threshold at which a backend changes its kernels.
 SIZES = [70, *[1] * 24, 2, 3, 4, 5, 8, 9, 16, 31, 40, 1, 1]
+PASS_SIZES = [100, 1, 70, 1]
 F32_MODELS = ("qwen35moe", "qwen3moe", "gpt-oss", "merged", "scaled")
 # ggml-cuda has a TF32 kernel that no variable turns off. It takes only multiples of 32.
 ODD_SIZES = {"width": 72, "head_size": 40}
@@ -76,6 +77,34 @@ def compare(
     return rows
 
 
+def logits_in_passes(path: Path, tokens: list[int], **arguments: Any) -> tuple[Any, int]:
+    with Probe(path, **EXACT, **arguments) as llm:
+        rest = iter(tokens)
+        batches = [[next(rest) for _ in range(size)] for size in PASS_SIZES]
+        found = np.concatenate([llm.decode(batch, prompt=True) for batch in batches])
+        return found, pass_facts(llm).n_passes
+
+
+def compare_passes(folder: str, sizes: dict[str, int], limit: float) -> list[dict[str, Any]]:
+    """Prompts that run layer by layer, each followed by a token from the cache that has lent them its VRAM."""
+    path = Path(folder, "in-passes.gguf")
+    write_model(path, dataclasses.replace(fixtures.SHAPES["qwen35moe-large-experts"], **sizes))
+
+    tokens = random_tokens(sum(PASS_SIZES))
+    with kernels.stock():
+        expected, _ = logits_in_passes(path, tokens, **CPU)
+    rows = []
+    for way in ({}, {"use_mmap": True}):
+        found, n_passes = logits_in_passes(path, tokens, **fixtures.IN_PASSES, **way)
+        error = relative_error(found, expected)
+        facts = {"model": path.name, **way, "measure": relative_error.__name__, "passes": n_passes}
+        rows.append(
+            facts | {"hybrid": error, "limit": limit, "passed": error <= limit and n_passes > 0}
+        )
+        print(rows[-1], file=sys.stderr)
+    return rows
+
+
 def verdict(rows: list[dict[str, Any]]) -> dict[str, Any]:
     names = [gpu.description for gpu in devices.local_gpus()]
     facts = {"kind": devices.kind_of_figures(), "devices": names}
@@ -90,6 +119,7 @@ def check_exactly() -> dict[str, Any]:
             path = Path(folder, f"{name}-exact.gguf")
             write_model(path, dataclasses.replace(fixtures.SHAPES[name], **ODD_SIZES))
             rows += compare(path, 0.8, exact=True, tokens=tokens, limit=EXACT_LIMIT)
+        rows += compare_passes(folder, ODD_SIZES, EXACT_LIMIT)
     return verdict(rows)
 
 
@@ -100,4 +130,5 @@ def check(model: str, cache_mib: float) -> dict[str, Any]:
             path = fixtures.write(name, Path(folder))
             rows += compare(path, 0.7, exact=True, tokens=tokens, limit=ROUNDED_LIMIT)
         rows += compare(fixtures.write("mixed-types", Path(folder)), 6, exact=False, tokens=tokens)
+        rows += compare_passes(folder, {}, ROUNDED_LIMIT)
     return verdict(rows + compare(Path(model), cache_mib, exact=False))

@@ -189,20 +189,29 @@ def cuda(args: argparse.Namespace) -> None:
     (WORK / "cuda.json").write_text(json.dumps(found))
 
 
+def prefill(args: argparse.Namespace) -> None:
+    """A prompt's buffers do not shrink with the generated model, so it gets the VRAM of a whole one."""
+    whole = {"vram_mib": args.vram_mib or USERS_VRAM_MIB}
+    if not (args.model or args.expert_mib):
+        whole["expert_mib"] = round(expert_mib(args) / SHAPE_SHARE)
+    on_gpu("prefill", argparse.Namespace(**vars(args) | whole))
+
+
 def bench(args: argparse.Namespace) -> None:
     on_gpu("bench", args)
 
 
 def report(args: argparse.Namespace) -> None:
-    whole = {name: results(name) for name in ("check", "latencies", "cuda", "bench", "seconds")}
+    names = ("check", "latencies", "cuda", "prefill", "bench", "seconds")
+    whole = {name: results(name) for name in names}
     host = {"system": platform.platform(), "cores": os.cpu_count()}
     Path(args.output).write_text(json.dumps(host | whole, indent=2))
     if columns := whole["latencies"]:
         print(f"{'':14}", *(f"{heading:>36}" for heading in columns))
         for name in next(iter(columns.values())):
             print(f"{name:14}", *(f"{column[name]:36.1f}" for column in columns.values()))
-    if whole["cuda"]:
-        print(*(f"{name}: {value}" for name, value in whole["cuda"].items()), sep="\n")
+    for name, value in (whole["cuda"] | whole["prefill"]).items():
+        print(f"{name}: {value}")
     if whole["bench"]:
         show = "import json, rich, llamahybrid._tools.bench.report as report\n"
         show += "rich.print(report.table(json.load(open('bench.json'))))"
@@ -215,9 +224,8 @@ def report(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    stages = {
-        stage.__name__: stage for stage in (pack, build, check, latencies, cuda, bench, report)
-    }
+    known = (pack, build, check, latencies, cuda, prefill, bench, report)
+    stages = {stage.__name__: stage for stage in known}
     parser = argparse.ArgumentParser(
         "scripts/gpu-check",
         description=__doc__,

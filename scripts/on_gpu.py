@@ -10,6 +10,7 @@ import io
 import json
 import os
 import sys
+from itertools import islice
 from typing import Any
 
 import compare_with_cpu
@@ -22,7 +23,7 @@ from llamahybrid._planning.hardware import usable_cores
 from llamahybrid._tools.bench.runs import Bench, Row, sample_tokens
 
 USERS_MACHINE = "rtx5060ti-pcie3"
-N_TOKENS = 16
+N_TOKENS, LONG_PROMPT = 16, 8192
 # What ggml-cuda logs under GGML_CUDA_GRAPH_DEBUG.
 GRAPH_EVENTS = {"captured": "warmup complete", "replayed": "CUDA Graph id", "lost": "warmup reset"}
 FUSED_RUN = "MUL_MAT_ID MUL_MAT_ID SWIGLU"
@@ -94,8 +95,25 @@ def bench(args: argparse.Namespace) -> dict[str, Any]:
     return dict(json.loads(printed.getvalue()))
 
 
+def prefill(args: argparse.Namespace) -> dict[str, Any]:
+    """A long prompt, in tokens a second and within one amount of VRAM."""
+    bench = Bench({"model_path": args.model, "verbose": False}, args.expert_mib)
+    split, hybrid = bench.candidates("layer-split")[0], bench.candidates("hybrid")[2]
+    n_prompt = min(LONG_PROMPT, bench.facts.number("context_length") - 1)
+    ways = {
+        "layer_split": next(bench.prompt_candidates("layer-split", split, n_prompt), None),
+        **{
+            "in_passes" if each["n_batch"] > each["n_ubatch"] else "ordinary_order": each
+            for each in islice(bench.prompt_candidates("hybrid", hybrid, n_prompt), 2)
+        },
+    }
+    speeds = {name: bench.prompt_tps(each, n_prompt) for name, each in ways.items() if each}
+    return {"prompt_tokens": n_prompt} | {f"{name}_tps": round(tps) for name, tps in speeds.items()}
+
+
 def main() -> None:
-    steps = {step.__name__: step for step in (exact, check, latencies, decode, graphs, bench)}
+    known = (exact, check, latencies, decode, graphs, prefill, bench)
+    steps = {step.__name__: step for step in known}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=steps)
     parser.add_argument("model")

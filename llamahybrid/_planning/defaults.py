@@ -15,6 +15,8 @@ from llamahybrid._settings.load import LoadSettings
 CONTEXTS, LEAST_CONTEXT = (262144, 131072, 65536, 32768, 16384, 8192), 4096
 CONTEXT_SHARE_OF_VRAM, CONTEXT_SHARE_OF_RAM = 0.06, 0.02
 USUAL_BATCH, SMALL_BATCHES, LARGE_BATCHES = 512, (256, 128), (4096, 2048, 1024)
+# For passes. With so many tokens the GPU has more to do than PCIe. A CPU would hold later calls up for longer.
+PASS_BATCH, PASS_BATCH_ON_CPU = 8192, 4096
 ENCODER_CONTEXTS, NON_CAUSAL = (8192, 2048, 512), 1
 PLAIN_KV_TYPES = (None, Type.F32, Type.F16, Type.BF16)
 

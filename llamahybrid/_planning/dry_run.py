@@ -51,6 +51,7 @@ class MemoryUse:
     )
     checkpoint_bytes: int = 0  # of one sequence's recurrent state and sliding window
     sequence_bytes: int = 0  # that one more sequence would take, with its snapshots for drafts
+    runs_in_passes: bool = False  # a batch of more than `n_ubatch` tokens goes layer by layer
 
     @property
     def vram(self) -> int:
@@ -148,6 +149,7 @@ class _DryRun(Stock):  # type: ignore[misc]
             read,
             checkpoint := lib.lh_checkpoint_size(pointer),
             checkpoint * (1 + llama.llama_n_rs_seq(context.ctx)),
+            lib.lh_get_pass_facts(pointer).are_possible,
         )
         raise _MeasuredError
 

@@ -31,6 +31,7 @@ from llamahybrid._store import measurements
 
 LEAST_CACHED_TOKENS = 4  # a cache must hold this many times the experts of one layer's token
 LARGE_BATCH_SHARE = 0.04  # of the cache, that a larger batch may take
+PASS_SHARE_OF_RAM = 0.25  # of the RAM for experts, that a pass without a GPU may take
 TUNED_WITH = (
     "n_ctx",
     "n_gpu_layers",
@@ -130,6 +131,8 @@ class Planner:
             settled = self._with_disk_tier(choice, size)
         else:
             settled = self._with_pinning(choice, others, spare_commit)
+        if settled.layout.kind == CPU and settled.layout.ram_bytes:
+            settled = self._with_passes_from_disk(settled)
         return dataclasses.replace(
             settled, is_from_options=choice.is_from_options, is_short_of_commit=short
         )
@@ -142,6 +145,9 @@ class Planner:
     def _with_disk_tier(self, choice: Choice, size: int) -> Choice:
         # Mapped, the other weights would compete with the experts for the RAM.
         settings = choice.settings.but(moe_ram_mib=size // MIB, use_mmap=bool(self.given.use_mmap))
+        if choice.needs.runs_in_passes:  # which then make do with less RAM
+            spared = choice.needs.host.compute - self._fitting.needs(settings).host.compute
+            settings = settings.but(moe_ram_mib=(size + spared) // MIB)
         tiered = self._choice(settings, choice.reason)
         return tiered if tiered.needs.reads_from_disk else choice
 
@@ -217,8 +223,51 @@ class Planner:
         ladder = list(defaults.smaller_settings(self.request, settings))
         return next(filter(self._fitting.fits_with_margin, ladder), ladder[-1])
 
+    def _with_pass_batch(self, settings: LoadSettings, size: int) -> LoadSettings | None:
+        """None if such a batch would not run layer by layer."""
+        if not self.given.n_batch:
+            size = min(size, settings.n_ctx or size)
+            settings = settings.but(n_batch=max(size, settings.n_batch or 0))
+        return settings if self._fitting.needs(settings).runs_in_passes else None
+
+    def _with_passes(self, choice: Choice) -> Choice | None:
+        """A pass borrows its buffers from the cache, which so gets the VRAM that they would keep."""
+        fitting, layout = self._fitting, choice.layout
+        if not (settings := self._with_pass_batch(choice.settings, defaults.PASS_BATCH)):
+            return None
+        candidates = [settings]
+        if not self.given.cache_bytes:
+            useful = max(0, layout.host_expert_bytes(self.facts) - layout.cache_bytes)
+            # The cache's size is rounded down to whole slots, and that may round otherwise now.
+            slots = sum(set(self.facts.expert_bytes)) // self.facts.number("expert_count")
+            more = min(fitting.least_spare(settings) - slots, useful)
+            if more >= -layout.cache_bytes * LARGE_BATCH_SHARE:
+                candidates.insert(0, settings.but(moe_cache_mib=(layout.cache_bytes + more) // MIB))
+        least = min(0, fitting.least_spare(choice.settings))
+        for each in candidates:
+            fits = fitting.least_spare(each) >= least and not fitting.shortage(each)
+            if fits and fitting.needs(each).runs_in_passes:
+                return self._choice(each, choice.reason)
+        return None
+
+    def _with_passes_from_disk(self, choice: Choice) -> Choice:
+        """Their buffers come out of the RAM for experts, unless the user has sized that."""
+        if not (settings := self._with_pass_batch(choice.settings, defaults.PASS_BATCH_ON_CPU)):
+            return choice
+        if not self.given.ram_bytes:
+            taken = self._fitting.needs(settings).host.compute - choice.needs.host.compute
+            if taken > settings.ram_bytes * PASS_SHARE_OF_RAM:
+                return choice
+            settings = settings.but(moe_ram_mib=(settings.ram_bytes - taken) // MIB)
+        return choice if self._fitting.shortage(settings) else self._choice(settings, choice.reason)
+
     def _with_large_batch(self, choice: Choice) -> Choice:
-        """Fewer batches send a prompt's experts fewer times. The VRAM comes out of the cache."""
+        """Fewer batches send a prompt's experts fewer times."""
+        in_passes = self._with_passes(choice) if choice.layout.kind == HYBRID else None
+        return in_passes or self._with_large_ubatch(choice)
+
+    def _with_large_ubatch(self, choice: Choice) -> Choice:
+        """Its VRAM comes out of the cache for good."""
         settings, given = choice.settings, self.given
         if given.n_batch or given.n_ubatch or settings.n_ubatch != defaults.USUAL_BATCH:
             return choice

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support import ROOT, fixtures
-from support.probe import EXACT, Probe, mean_kl, random_tokens, relative_error
+from support.probe import EXACT, Probe, mean_kl, pass_facts, random_tokens, relative_error
 from support.processes import LLAMAHYBRID, complete, http_server, metrics, run_python
 
 from devtools.synthetic import Shape, write_model
@@ -53,6 +53,32 @@ def test_decoding_and_prompts(model, settings, tiny, tmp_path):
     found, stats = logits(tiny(model), **cache | settings)
     assert relative_error(found, logits_of_the_cpu(tiny(model))) < 1e-5
     assert stats.hits and stats.misses and bool(stats.disk_bytes) == ("moe_ram_mib" in settings)
+
+
+def long_prompts(path, **arguments):
+    with Probe(path, **EXACT | arguments) as llm:
+        found = [
+            llm.decode(random_tokens(size, size), prompt=size != 40) for size in (100, 1, 40, 1, 3)
+        ]
+        return np.concatenate(found), pass_facts(llm).n_passes
+
+
+@pytest.mark.parametrize(
+    ("model", "settings"),
+    [("qwen35moe", {}), ("qwen35moe", {"use_mmap": True}), ("gpt-oss", {"swa_full": False})],
+)
+def test_prompts_that_run_layer_by_layer(model, settings, tiny):
+    path = tiny(f"{model}-large-experts")
+    found, n_passes = long_prompts(path, **fixtures.IN_PASSES, **settings)
+    assert relative_error(found, long_prompts(path, **CPU)[0]) < 1e-5 and n_passes == 2
+
+
+def test_a_pass_leaves_no_stray_bytes_where_cuda_reads_past_an_expert(tmp_path):
+    types = {"exps.weight": Type.MXFP4}
+    shape = Shape("qwen3moe", 8, width=288, expert_width=288, n_expert=32, types=types)
+    write_model(path := tmp_path / "model.gguf", shape)
+    found, n_passes = long_prompts(path, **fixtures.IN_PASSES | {"moe_cache_mib": 20})
+    assert relative_error(found, long_prompts(path, **CPU)[0]) < 0.1 and n_passes == 2
 
 
 def test_work_that_runs_at_once_gives_the_same_bits(tiny, monkeypatch):

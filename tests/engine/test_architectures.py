@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import LLAMA_CPP, drafters
 from support.mappings import mapped_kib
-from support.probe import EXACT, Probe, random_tokens, relative_error
+from support.probe import EXACT, Probe, pass_facts, random_tokens, relative_error
 
 from llamahybrid._engine.request import Client, Request
 from llamahybrid._formats.files import write_sparse
@@ -283,3 +283,34 @@ def test_every_architecture_gives_the_same_in_a_batch_and_from_the_prompt_cache(
                 error = relative_error(logits, np.array(llm.eval_logits[0]))
                 errors[path.name] = max(error, errors.get(path.name, 0))
     assert len(errors) > 60 and {k: error for k, error in errors.items() if not error < 2e-3} == {}
+
+
+@pytest.mark.extended
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_every_architecture_that_runs_in_passes_gives_the_same_as_in_the_ordinary_order(generate):
+    """From disk, as these models are too small for a cache that can lend."""
+    prompt = [token % 100 for token in random_tokens(120)]
+
+    def stop_midway(runner):
+        if runner.share_done > 0.4:
+            raise InterruptedError
+
+    def logits(llm, *, is_stopped):
+        llm.eval(prompt[:10])
+        if is_stopped:
+            runner, entries = llm._engine.runner, [(1, 0, at, False) for at in range(10, 110)]
+            with pytest.raises(InterruptedError):
+                runner.decode(entries, lambda: stop_midway(runner))
+        return np.array(forced(llm, [prompt]) + forced(llm, [[*prompt[:-4], 3]]))
+
+    errors = {}
+    for path in generate(".*"):
+        if size := sum(read_facts(path).expert_bytes):
+            settings = {"n_ctx": 256, "n_ubatch": 32, "swa_full": False, **EXACT}
+            settings["moe_ram_mib"] = 1.1 * size / 2**20 + 0.1
+            with Probe(path, **settings) as llm, Probe(path, n_batch=32, **settings) as ordinary:
+                if pass_facts(llm).are_possible:
+                    found = logits(llm, is_stopped=True)
+                    errors[path.name] = relative_error(found, logits(ordinary, is_stopped=False))
+    assert len(errors) > 50 and "qwen4exp-moe.gguf" in errors
+    assert {name: error for name, error in errors.items() if not error < 2e-3} == {}

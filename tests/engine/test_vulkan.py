@@ -27,6 +27,17 @@ def logits(**placement):
         return llm.decode(random_tokens(40))
 print(relative_error(logits(moe_cache_mib=0.7), logits(n_gpu_layers=0, op_offload=False)))
 """
+IN_PASSES = """
+import sys, numpy
+from support import fixtures
+from support.probe import EXACT, Probe, pass_facts, random_tokens, relative_error
+def logits(**placement):
+    with Probe(sys.argv[1], **EXACT, **placement) as llm:
+        found = [llm.decode(random_tokens(size, size), prompt=True) for size in (100, 1, 70, 1)]
+        return numpy.concatenate(found), pass_facts(llm).n_passes
+found, n_passes = logits(**fixtures.IN_PASSES)
+print(relative_error(found, logits(n_gpu_layers=0, op_offload=False)[0]), n_passes)
+"""
 LIST_DEVICES = "import ctypes, os; ctypes.CDLL(os.environ['GGML_BACKEND_PATH']).ggml_backend_init()"
 VULKAN = {
     "GGML_BACKEND_PATH": str(ROOT / "build/vulkan/bin/libggml-vulkan.so"),
@@ -56,6 +67,15 @@ def test_fixtures_give_the_tokens_of_the_cpu(model, op_offload, tiny):
     )
     assert tokens == expected
     assert hits > 0 and misses > 0
+
+
+def test_prompts_that_run_layer_by_layer_give_the_logits_of_the_cpu(tiny):
+    environment = os.environ | VULKAN | FULL_PRECISION
+    path = tiny("qwen35moe-large-experts")
+    result = run_python(IN_PASSES, path, env=environment, cwd=ROOT / "tests")
+    assert result.returncode == 0, result.stderr
+    error, n_passes = map(float, result.stdout.split())
+    assert error < 1e-4 and n_passes == 2
 
 
 def test_cooperative_matrices_give_the_logits_of_the_cpu(tiny):

@@ -25,10 +25,11 @@ def test_the_exact_rows_see_a_fault_of_a_thousandth(fault, emulate, monkeypatch)
         found, stats = logits(path, tokens, **arguments)
         return found * (1 + fault * ("moe_cache_mib" in arguments)), stats
 
-    monkeypatch.setattr(comparison, "logits", functools.partial(faulty, comparison.logits))
+    for name in ("logits", "logits_in_passes"):
+        monkeypatch.setattr(comparison, name, functools.partial(faulty, getattr(comparison, name)))
     monkeypatch.setattr(comparison, "F32_MODELS", ["qwen35moe"])
     emulate()
-    assert [row["passed"] for row in comparison.check_exactly()["rows"]] == [not fault] * 3
+    assert [row["passed"] for row in comparison.check_exactly()["rows"]] == [not fault] * 5
 
 
 def test_the_quick_tests_exist():

@@ -37,6 +37,13 @@ SHAPES = {
         },
     ),
 }
+# Their experts outweigh a ubatch's buffers, so that a cache of PASS_CACHE_MIB can lend those.
+SHAPES |= {
+    f"{name}-large-experts": dataclasses.replace(SHAPES[name], n_layer=8, expert_width=256)
+    for name in ("qwen35moe", "qwen3moe", "gpt-oss", "merged", "scaled", "mtp")
+}
+PASS_CACHE_MIB = 16
+IN_PASSES = {"n_ctx": 512, "n_batch": 512, "n_ubatch": 32, "moe_cache_mib": PASS_CACHE_MIB}
 # 24 MiB a layer.
 ROOMY = Shape("qwen35moe", n_layer=8, width=256, n_expert=32, expert_width=256, mtp_blocks=1)
 EXPERT_BYTES = 3 * 64 * 32 * 4  # of the F32 shapes, which have 64 experts in all

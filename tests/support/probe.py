@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 
 from llamahybrid import Llama
-from llamahybrid._native import ggml, llama
+from llamahybrid._native import ggml, lib, llama
 
 POINTER, SIZE = ctypes.c_void_p, ctypes.c_size_t
 # With an F16 KV cache, a difference in the last bit can round to a much larger one.
@@ -64,6 +64,10 @@ class Probe(Llama):
         self.position += len(tokens)
         shape = (1 if prompt else len(tokens), self.n_vocab())
         return np.ctypeslib.as_array(llama.llama_get_logits(self.ctx), shape).copy()
+
+
+def pass_facts(llm):
+    return lib.lh_get_pass_facts(llm._engine.runner.pointer)
 
 
 def relative_error(found, expected):

@@ -34,7 +34,7 @@ def limit_tps(row: Row, facts: ModelFacts, gpu: GpuRates | None, ram_gbps: float
 
 def pcie_limit_tps(row: Row, facts: ModelFacts, gpu: GpuRates | None, n_prompt: int) -> float:
     """If prefill cost nothing but sending every expert in RAM over PCIe, once for each batch."""
-    n_batches = math.ceil(n_prompt / row.prompt_settings.get("n_ubatch", USUAL_BATCH))
+    n_batches = math.ceil(n_prompt / row.prompt_settings.get("n_batch", USUAL_BATCH))
     in_ram = sum(facts.expert_bytes[: row.prompt_settings.get("n_cpu_moe", 0)])
     return n_prompt * gpu.link_gbps * 1e9 / (n_batches * in_ram) if gpu and in_ram else 0
 
@@ -73,7 +73,10 @@ def _flags(settings: dict[str, Any]) -> str:
 
 
 def _prompt_flags(settings: dict[str, Any]) -> str:
-    return f"-ub {settings['n_ubatch']}" if settings["op_offload"] else "--no-op-offload"
+    if not settings["op_offload"]:
+        return "--no-op-offload"
+    batch = f"-b {settings['n_batch']} " if settings["n_batch"] > settings["n_ubatch"] else ""
+    return f"{batch}-ub {settings['n_ubatch']}"
 
 
 def _budget(report: Report) -> str:

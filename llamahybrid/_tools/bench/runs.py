@@ -15,6 +15,7 @@ from llamahybrid._llama import Llama
 from llamahybrid._native import as_pointer, devices, kernels, lib, llama
 from llamahybrid._native.model import Model
 from llamahybrid._planning import hardware
+from llamahybrid._planning.defaults import PASS_BATCH
 from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.plan import load_request, make_plan
 from llamahybrid._planning.planner import Planner
@@ -216,10 +217,15 @@ class Bench:
         total_mib = self._vram_mib(split, n_prompt + 1) + unused_mib
         slot_mib = sum(set(self.facts.expert_bytes)) / self.facts.number("expert_count") / 2**20
         useful = [size for size in BATCHES if size < 2 * n_prompt or size == USUAL_BATCH]
-        for size in [self.model["n_ubatch"]] if "n_ubatch" in self.model else useful:
+        sizes = [(size, size) for size in useful]
+        if "n_ubatch" in self.model:
+            sizes = [(self.model["n_ubatch"],) * 2]
+        elif placement == "hybrid" and n_prompt > USUAL_BATCH:  # layer by layer
+            sizes.insert(0, (PASS_BATCH, USUAL_BATCH))
+        for n_batch, n_ubatch in sizes:
             batch = {
-                "n_batch": size,
-                "n_ubatch": size,
+                "n_batch": n_batch,
+                "n_ubatch": n_ubatch,
                 "op_offload": True,
                 "use_mmap": not self._can_pin,
             }
