@@ -42,7 +42,7 @@ def test_a_long_prompt_shows_progress_can_be_cancelled_and_starves_no_reply(tiny
         assert [again["tokens"], other["tokens"]] == expected
         assert again["timings"]["cache_n"] == len(prefix)
 
-        edited = [*long[:290], 7, 7]  # it goes on from a checkpoint inside the last pass
+        edited = [*long[:296], 7, 7]  # it goes on from a checkpoint inside the last pass
         reply = complete(url, prompt=edited, n_predict=6, id_slot=0, **GREEDY)
         assert reply["timings"]["cache_n"] > 200
         assert reply["tokens"] == list(islice(llm.generate(edited, temp=0), 6))

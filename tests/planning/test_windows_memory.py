@@ -53,7 +53,7 @@ def test_pinned_experts_give_way_to_the_commit_limit_before_the_cache_does(plan)
     planned = plan(committable=16)
     assert planned.plan.placement == "hybrid" and vram_gib(planned) > 7
     assert 13 < vram_gib(planned) + planned.settings.pinned_bytes / GIB < 15.25
-    assert "commit limit" in planned.plan.reason and planned.settings.n_ubatch > 512
+    assert "commit limit" in planned.plan.reason and planned.settings.n_batch > 512
 
 
 def test_vram_counts_against_the_commit_limit(plan):
