@@ -14,7 +14,7 @@ import numpy as np
 
 from llamahybrid._drafting import features, head_files
 from llamahybrid._drafting.source import Source
-from llamahybrid._engine.runner import NO_ROOM, Floats, Tokens
+from llamahybrid._engine.runner import NO_ROOM, Floats, Tokens, decode_error
 from llamahybrid._formats import cluster_file
 from llamahybrid._formats.files import StrPath
 from llamahybrid._llama_cpp import _internals
@@ -134,7 +134,7 @@ class Network:
                 self.make_room(sequence)
                 status = lib.lh_run_batch(self._pointer, batch)
             if status:
-                raise RuntimeError(f"the drafter has failed with status {status}")
+                raise decode_error(self._pointer, f"the drafter has failed with status {status}")
 
     def choices(self) -> list[int]:
         """The best token after the last output; for DFlash, at every output."""

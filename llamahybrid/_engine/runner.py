@@ -28,6 +28,11 @@ class ContextFullError(RuntimeError):
     """The sequences of a batch do not fit the KV cache together."""
 
 
+def decode_error(context: Any, otherwise: str) -> Exception:
+    failure = text(lib.lh_disk_failure(context))
+    return OSError(failure) if failure else RuntimeError(otherwise)
+
+
 def shared_prefix(a: npt.ArrayLike, b: npt.ArrayLike) -> int:
     a, b = np.asarray(a), np.asarray(b)
     size = min(len(a), len(b))
@@ -162,9 +167,7 @@ class Runner:
         with with_native_errors(RuntimeError):
             if (status := run()) in (0, NO_ROOM):
                 return not status
-            if failure := text(lib.lh_disk_failure(self.pointer)):
-                raise OSError(failure)
-            raise RuntimeError(f"llama_decode returned {status}")
+            raise decode_error(self.pointer, f"llama_decode returned {status}")
 
     def logits(self, row: int) -> Floats:
         """llama.cpp's own array for an entry of the last batch, valid until the next."""
