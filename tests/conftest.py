@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 from support import ROOT, fixtures
 from support.probe import EXACT
@@ -69,7 +70,8 @@ def load(tiny):
 @functools.cache
 def public_model(name):
     command = [sys.executable, ROOT / "scripts/public_models.py", name]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+    with FileLock(ROOT / f"build/{name}.lock"):  # or two workers would both convert it
+        return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
 
 
 @pytest.fixture(scope="session")

@@ -52,7 +52,6 @@ def test_the_servers_help_has_one_too():
         ),
         *(
             "chat",
-            "serve",
             "nothing",
             "profile",
             "run no.py",

@@ -143,8 +143,8 @@ def test_a_prompt_that_is_interrupted_leaves_the_cache_right(emulate, load):
     llm = load("qwen3moe", moe_cache_mib=0.7, n_batch=64)
     runner, progress, n_batches = llm._engine.runner, [], itertools.count(1)
 
-    def interrupted(entries, decode=runner.decode):
-        decode(entries)
+    def interrupted(entries, check, decode=runner.decode):
+        decode(entries, check)
         if next(n_batches) == 2:
             raise KeyboardInterrupt
 

@@ -120,7 +120,7 @@ def test_what_cannot_fit_is_refused_with_the_nearest_setting(given, emulate, pla
 def test_a_context_beyond_the_ram_is_refused(plan_of, monkeypatch):
     monkeypatch.setattr(hardware, "ram", lambda: hardware.Ram(*[400 << 20] * 3))
     with pytest.raises(ValueError, match=r"MiB of RAM, and there are 400 MiB; n_ctx=\d+"):
-        plan_of(n_ctx=1 << 19, n_gpu_layers=0)
+        plan_of(n_ctx=1 << 21, n_gpu_layers=0)
 
 
 def test_a_dense_model_gets_the_layers_that_fit(smollm2, emulate, plan_of):

@@ -33,8 +33,8 @@ class Counter:
         self.batches, self.sequences, runner = [], [], llm._engine.runner
         decode = runner.decode
 
-        def counting(entries):
-            decode(entries)
+        def counting(entries, *more):
+            decode(entries, *more)
             self.batches.append(len(entries))
             self.sequences.append({entry[1] for entry in entries})
 
