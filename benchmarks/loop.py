@@ -75,7 +75,9 @@ subprocess.run(
 sys.path.append(str(BUILD / "neighbours"))
 path, threads = shared.granite(), usable_cores()
 ours, stock = (
-    kind(path, n_ctx=512, n_threads=threads, n_threads_batch=threads, verbose=False)
+    kind(
+        path, n_ctx=512, flash_attn=False, n_threads=threads, n_threads_batch=threads, verbose=False
+    )
     for kind in (Llama, importlib.import_module("llama_cpp").Llama)
 )
 speed(ours), speed(stock)  # llama-bench warms up too
