@@ -54,10 +54,10 @@ with Llama("model.gguf", n_ctx=4096, type_k="q8_0", draft=DraftConfig("mtp", n_m
 
 # The manual annotates no more than a reader needs.
 AS_USERS_WRITE = "# mypy: allow-untyped-defs, allow-untyped-calls\n"
-# `install()` makes the first at run time, and the clients' own types take long to read.
+# `install()` makes it at run time.
 CONFIG = """
 [mypy]
-[mypy-llama_cpp.*,openai.*,anthropic.*]
+[mypy-llama_cpp.*]
 follow_imports = skip
 ignore_missing_imports = True
 """

@@ -23,7 +23,7 @@ from llamahybrid._cli import (
     setting_flags,
 )
 from llamahybrid._cli.server_drafting import ServerDrafting
-from llamahybrid._engine import loading
+from llamahybrid._engine import loading, ranking
 from llamahybrid._formats.gguf_facts import model_name, read_facts
 from llamahybrid._formats.permissions import create_private_file
 from llamahybrid._native import LIBRARY_FOLDER, backends, devices
@@ -124,6 +124,8 @@ def _arguments(typed: Sequence[str], plan: Planning) -> list[str]:
     if not (args.model or args.hf_repo or args.remote_model):
         return _for_the_router(groups) + added
     added += _downloaded(args, given)
+    if args.model and args.ranks:
+        ranking.check_pooler(read_facts(args.model))
     drafting, has_room = ServerDrafting(args), True
     if args.model and args.by_hand:
         print(

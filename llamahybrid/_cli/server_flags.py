@@ -73,4 +73,7 @@ def parse(words: Sequence[str]) -> tuple[argparse.Namespace, list[tuple[str, lis
             groups.append((action.dest, [flag] if value is None else [flag, value]))
         else:
             groups.append(("", [word]))
-    return parser.parse_args(["=".join(group) for name, group in groups if name]), groups
+    args = parser.parse_args(["=".join(group) for name, group in groups if name])
+    is_typed = any(name == "embeds" and "rerank" in group[0] for name, group in groups)
+    args.ranks = is_typed or SWITCH_WORDS.get(_variable("RERANKING") or "")
+    return args, groups

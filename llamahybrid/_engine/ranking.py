@@ -16,14 +16,18 @@ from llamahybrid._settings.limits import check_number
 PLACES = re.compile(r"\{(query|document)\}")
 
 
-def check_model(context: Any, facts: ModelFacts) -> None:
-    """Without the right layers, llama.cpp gives a number all the same."""
-    if not {"cls.weight", "cls.output.weight"} & facts.tensors.keys():
-        raise ValueError("this model is not a reranker: its GGUF has no classifier")
+def check_pooler(facts: ModelFacts) -> None:
     if facts.architecture == "bert" and "cls.weight" not in facts.tensors:
         raise ValueError(
             "this GGUF lacks BERT's pooler layer (cls.weight), so its scores would be wrong"
         )
+
+
+def check_model(context: Any, facts: ModelFacts) -> None:
+    """Without the right layers, llama.cpp gives a number all the same."""
+    if not {"cls.weight", "cls.output.weight"} & facts.tensors.keys():
+        raise ValueError("this model is not a reranker: its GGUF has no classifier")
+    check_pooler(facts)
     if not context.params.embeddings or context.pooling_type() != llama.LLAMA_POOLING_TYPE_RANK:
         raise RuntimeError(
             "the model must be created with embedding=True, pooling_type=4 to rerank"

@@ -12,10 +12,16 @@ from llamahybrid._native import devices
 ENDLESS = {"logit_bias": {256: -1e9, 258: -1e9}, "temperature": 1.5}
 
 
-def swapping(path):
+def swapping(path, **more):
     draft = DraftConfig(adaptive=False, n_max=2)
     return Llama(
-        path, verbose=False, n_ctx=512, moe_cache_mib=0.6, moe_cache_upload_mib=1, draft=draft
+        path,
+        **more,
+        verbose=False,
+        n_ctx=512,
+        moe_cache_mib=0.6,
+        moe_cache_upload_mib=1,
+        draft=draft,
     )
 
 
@@ -38,7 +44,7 @@ def assert_flat(before, after):
 @pytest.mark.parametrize("n_tokens", [1250, pytest.param(50_000, marks=pytest.mark.extended)])
 def test_generating_leaves_memory_flat(n_tokens, tiny, emulate):
     emulate()
-    with swapping(tiny("mtp")) as llm:
+    with swapping(tiny("mtp"), prompt_cache_mib=1) as llm:  # which the first replies fill
         for number in range(-2, n_tokens // 250):
             if number == 0:
                 before, uploaded = held(), llm.cache_stats().uploaded_bytes

@@ -149,3 +149,9 @@ def test_a_server_of_one_model_describes_it(scripted):
 def test_a_flag_for_one_model_is_refused():
     with pytest.raises(ValueError, match="--mmproj is for one model"):
         server_command.launch(["--mmproj", "a.gguf"])
+
+
+def test_a_reranker_whose_scores_would_be_wrong_is_refused(tmp_path):
+    path = encoders.write(tmp_path / "ranker.gguf", ranks=True, has_pooler=False)
+    with pytest.raises(ValueError, match="pooler"):
+        server_command.launch(["-m", str(path), "--rerank"])

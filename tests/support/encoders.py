@@ -9,12 +9,13 @@ from llamahybrid._formats import tensor_data
 WIDTH, N_CTX, N_VOCAB = 32, 512, 320
 
 
-def write(path, *, ranks=False):
+def write(path, *, ranks=False, has_pooler=True):
     rng = np.random.default_rng(0)
     matrices = ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_up", "ffn_down"]
     shapes = {f"blk.0.{name}.weight": (WIDTH, WIDTH) for name in matrices}
     shapes |= {"token_embd.weight": (N_VOCAB, WIDTH), "position_embd.weight": (N_CTX, WIDTH)}
     shapes |= {"cls.output.weight": (1, WIDTH)} if ranks else {}
+    shapes |= {"cls.weight": (WIDTH, WIDTH), "cls.bias": (WIDTH,)} if ranks and has_pooler else {}
     for norm in ("token_embd_norm", "blk.0.attn_output_norm", "blk.0.layer_output_norm"):
         shapes |= {f"{norm}.weight": (WIDTH,), f"{norm}.bias": (WIDTH,)}
     with tensor_data.writing(path, "bert") as writer:
