@@ -110,7 +110,7 @@ def test_a_handler_may_put_embeddings_into_the_context_as_vision_handlers_do(mod
             == 0
         )
         llm.n_tokens = 7
-        llm.eval([3])
+        llm.eval([3] * 20)
         return llm(llm.input_ids[: llm.n_tokens].tolist(), stream=True, **PLAIN)
 
     llm = load(model)
@@ -119,7 +119,7 @@ def test_a_handler_may_put_embeddings_into_the_context_as_vision_handlers_do(mod
     llm("something else")
     assert text_of([*start, *stream]) == text_of(answer(llm, 0.1))
     # Its stand-ins for the image are ordinary tokens, and must not bring the image back.
-    stand_ins = llm.input_ids[:8].tolist()
+    stand_ins = llm.input_ids[:27].tolist()
     llm("another text, which moves that one to the prompt cache")
     assert text_of(llm(stand_ins, **PLAIN)) == text_of(load(model)(stand_ins, **PLAIN))
 

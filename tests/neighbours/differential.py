@@ -18,6 +18,8 @@ assert not {name for name in dir(stock) if not name.startswith("_")} - {*ours.__
 
 from support.probe import EXACT, mean_kl  # noqa: E402  (llamahybrid may not come first)
 
+from llamahybrid._native import kernels  # noqa: E402
+
 PROMPT = "The three primary colours are"
 MESSAGES = [
     {"role": "system", "content": "Be brief."},
@@ -49,9 +51,8 @@ def without_additions(package, reply):
 
 def results(package, path):
     """What must be equal."""
-    llm = package.Llama(
-        path, n_ctx=256, n_threads=2, n_threads_batch=2, logits_all=True, verbose=False
-    )
+    settings = {"n_ctx": 256, "n_threads": 2, "n_threads_batch": 2, "flash_attn": False}
+    llm = package.Llama(path, logits_all=True, verbose=False, **settings)
     options = GREEDY | {"grammar": package.LlamaGrammar.from_string(LETTERS, verbose=False)}
     yield list(itertools.islice(llm.generate(llm.tokenize(PROMPT.encode()), temp=0), 24))
     for more in ({}, {"logprobs": 2}, {"echo": True}, {"stop": ["e"]}, {"repeat_penalty": 1.5}):
@@ -116,7 +117,8 @@ own_spread = mean_kl(logits(stock, tokens, len(tokens)), expected)
 distance = mean_kl(logits(ours, tokens, 1), expected)
 assert distance < 2 * own_spread, (distance, own_spread)
 
-for path in models:
+
+def compare(path):
     for expected, found in zip(results(stock, path), results(ours, path), strict=True):
         assert found == expected, f"{path}\nstock: {expected}\nours:  {found}"
     found_rows = dict(rows_of_numbers(ours, path))
@@ -125,3 +127,9 @@ for path in models:
         assert found.shape == expected.shape, (path, name)
         errors = np.linalg.norm(found - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
         assert errors.max() < ROUNDING, (path, name, errors)
+
+
+for path in models:
+    # The distance above holds our kernels' rounding. A quantised model's exact text needs llama.cpp's.
+    with kernels.stock() if "Q8_0" in path else contextlib.nullcontext():
+        compare(path)
