@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from llamahybrid._formats.gguf_facts import ModelFacts
 from llamahybrid._native import devices
 from llamahybrid._planning import dry_run
 from llamahybrid._planning.costs import MIB
@@ -23,6 +24,12 @@ LARGER_PAGE_FILE = "a larger page file would raise that limit"
 def margin(gpu: devices.Gpu) -> int:
     """For what no dry run sees: the driver's own pools, and other programs."""
     return min(max(gpu.total_bytes // 16, 256 * MIB), 768 * MIB, gpu.total_bytes // 8)
+
+
+def interleaved_bytes(facts: ModelFacts, settings: LoadSettings, machine: Machine) -> int:
+    """At most so many of the mapped weights are copied. See csrc/cpu/interleaved_weights.hpp."""
+    copies = any(facts.expert_bytes) and not machine.gpus and not settings.ram_bytes
+    return facts.dense_bytes if copies else 0
 
 
 class Fitting:
@@ -48,7 +55,8 @@ class Fitting:
         needs = self.needs(settings)
         host, ram_cache = needs.host, settings.ram_bytes * needs.reads_from_disk
         if settings.use_mmap is not False and not settings.lora_path:
-            return host.total - host.weights + min(ram_cache, host.weights)
+            copied = ram_cache or interleaved_bytes(self.request.facts, settings, self.machine)
+            return host.total - host.weights + min(copied, host.weights)
         experts = sum(self.request.facts.expert_bytes[: settings.n_cpu_moe or 0])
         unpinned = 0 if ram_cache or not needs.vram else max(0, experts - settings.pinned_bytes)
         return host.total - needs.table_bytes - unpinned

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from llamahybrid._planning.costs import MIB
 from llamahybrid._planning.dry_run import LoadRequest
+from llamahybrid._planning.fitting import interleaved_bytes
 from llamahybrid._planning.machine import Machine
 from llamahybrid._planning.plan import Planned, costs_little, plan_for_agents
 
@@ -29,7 +30,8 @@ class Footprint(NamedTuple):
     def of(cls, planned: Planned) -> Footprint:
         memory = dict(planned.plan.memory)
         host = memory.pop("host")
-        mapped = 0 if planned.settings.use_mmap is False else host["weights"]
+        copied = interleaved_bytes(planned.planner.facts, planned.settings, planned.planner.machine)
+        mapped = 0 if planned.settings.use_mmap is False else host["weights"] - copied // MIB
         vram = {name: uses["total"] * MIB for name, uses in memory.items()}
         return cls(vram, host["total"] * MIB, mapped * MIB, host.get("prompt cache", 0) * MIB)
 

@@ -311,8 +311,10 @@ def test_the_server(load, tiny, tmp_path):
             assert metrics(url)["moe_cache_disk_reads_total"] > 0
 
 
-def test_chat_shows_what_came_from_disk(tiny):
-    said = run_command("chat", "-m", tiny("qwen-bytes"), "--moe-ram-mib", 0.3, "-p", "Hi", "-n", 8)
+@pytest.mark.parametrize("seed", [0, 10])  # the second reply has no text
+def test_chat_shows_what_came_from_disk(seed, tiny):
+    ask = ["-p", "Hi", "-n", 8, "--seed", seed, "-c", 256]
+    said = run_command("chat", "-m", tiny("qwen-bytes"), "--moe-ram-mib", 0.3, *ask)
     assert "MB a token from disk" in said.stderr
 
 

@@ -82,6 +82,13 @@ def test_the_server_gives_linuxs_text_and_keeps_its_profile(granite, tmp_path):
         assert answer(url) and metrics(url)["moe_cache_hits_total"] > cold > 0
 
 
+def test_interleaved_weights_give_linuxs_text(granite, monkeypatch):
+    monkeypatch.delenv("LLAMAHYBRID_EMULATE")  # only a machine without a GPU makes the copy
+    chat = ["chat", granite, *ASK, "-c", "512"]
+    found = output([*PYTHON, "-m", "llamahybrid", *chat], on_windows())
+    assert found == output([*LLAMAHYBRID, *chat]) != ""
+
+
 def test_experts_come_from_disk(granite):
     chat = ["chat", granite, *ASK, "-ngl", "0", "-c", "512"]
     expected = output([*PYTHON, "-m", "llamahybrid", *chat], on_windows())

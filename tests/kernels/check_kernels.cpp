@@ -47,7 +47,7 @@ std::vector<float> random_input(int64_t width, Case kind) {
 }
 
 // The largest, as a share of the products' size. Buffers are of the exact size, for the sanitizers.
-double error_of(ggml_type type, const lh::RowKernel & kernel, Case kind, int64_t n_blocks, int64_t n_rows, int n_inputs) {
+double error_of(ggml_type type, const lh::RowKernel & kernel, Case kind, int64_t n_blocks, int64_t n_rows, int n_inputs, bool interleaved = false) {
     const int64_t block_width = ggml_blck_size(type), width = n_blocks * block_width;
     std::vector<char> data(n_rows * ggml_row_size(type, width));
     std::vector<float> weights(n_rows * width), out(n_inputs * n_rows, NAN);
@@ -61,7 +61,13 @@ double error_of(ggml_type type, const lh::RowKernel & kernel, Case kind, int64_t
         kernel.pack(inputs.emplace_back(random_input(width, kind)).data(), each.data(), width);
         pointers.push_back(each.data());
     }
-    kernel.dot({ type, data.data(), ggml_row_size(type, width), n_rows, width }, pointers.data(), n_inputs, out.data());
+    lh::Rows rows = { type, data.data(), ggml_row_size(type, width), n_rows, width };
+    std::vector<char> copy(interleaved ? data.size() : 0);
+    if (interleaved) {
+        kernel.interleave(rows, copy.data());
+        rows.data = copy.data();
+    }
+    (interleaved ? kernel.dot_interleaved : kernel.dot)(rows, pointers.data(), n_inputs, out.data());
 
     double worst = 0;
     for (int i = 0; i < n_inputs; ++i) {
@@ -95,6 +101,9 @@ int main() {
             for (int kind = 0; kind < N_CASES; ++kind) {
                 for (const auto & [n_blocks, n_rows, n_inputs] : SIZES) {
                     worst = std::max(worst, error_of(type, set.own(type), Case(kind), n_blocks, n_rows, n_inputs));
+                    if (set.own(type).interleave) {
+                        worst = std::max(worst, error_of(type, set.own(type), Case(kind), n_blocks, GGML_PAD(n_rows, lh::INTERLEAVED_ROWS), n_inputs, true));
+                    }
                 }
             }
             std::printf("%s %s %s %.1e\n", set.name, ggml_type_name(type), worst < TOLERANCE ? "ok" : "WRONG", worst);

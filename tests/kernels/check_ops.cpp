@@ -1,4 +1,5 @@
 // Compares each of our ops, on seeded random shapes, with its definition in double precision. Prints a line for each.
+#include "cpu/interleaved_weights.hpp"
 #include "cpu/kernels/instruction_sets.hpp"
 #include "graph_runner.hpp"
 
@@ -13,10 +14,16 @@ constexpr size_t FLOAT = sizeof(float);
 void check_mul_mat(Graph & g) {
     const ggml_type type = ggml_type(one_of({ GGML_TYPE_Q8_0, GGML_TYPE_Q4_0, GGML_TYPE_Q6_K }));
     const int width = int(ggml_blck_size(type)) * between(1, type == GGML_TYPE_Q6_K ? 2 : 10), n_tokens = one_of({ 1, 2, 3, 9, 65, 257 });
-    const int n_rows = between(1, n_tokens > 9 ? 40 : 150), n_batches = between(1, 2);
+    const bool interleaved = g.set.own(type).interleave && between(0, 1);
+    const int n_rows = GGML_PAD(between(1, n_tokens > 9 ? 40 : 150), interleaved ? lh::INTERLEAVED_ROWS : 1), n_batches = between(1, 2);
     ggml_tensor * weights = g.input(type, width, n_rows), * stored = g.input(F32, width, n_batches, n_tokens);
     for (int64_t i = 0; i < ggml_nelements(stored); ++i) { // which no packing rounds
         static_cast<float *>(stored->data)[i] = float(i % 32 == 7 ? 127 : between(-127, 127));
+    }
+    std::vector<char> copy(ggml_nbytes(weights));
+    if (interleaved) {
+        g.set.own(type).interleave({ type, lh::element<char>(weights, 0), weights->nb[1], n_rows, width }, copy.data());
+        lh::set_interleaved_copy(weights, copy.data());
     }
     ggml_tensor * out = g.add(ggml_mul_mat(g.ctx, weights, ggml_permute(g.ctx, stored, 0, 2, 1, 3)));
     g.expect(g.run(), 0);
@@ -204,7 +211,7 @@ int main() {
         const char * name;
         void (*check)(Graph &);
         int n_shapes;
-    } checks[] = { { "mul_mat", check_mul_mat, 30 }, { "attention", check_attention, 100 }, { "delta_net", check_delta_net, 60 },
+    } checks[] = { { "mul_mat", check_mul_mat, 60 }, { "attention", check_attention, 100 }, { "delta_net", check_delta_net, 60 },
                    { "convolution", check_convolution, 30 }, { "left_to_ggml", check_what_is_left, 1 } };
     bool all_right = true;
     for (const lh::InstructionSet & set : lh::instruction_sets()) {

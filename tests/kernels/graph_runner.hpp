@@ -32,8 +32,9 @@ inline std::vector<float> values_of(const ggml_tensor * t) {
 
 class Graph {
 public:
-    explicit Graph(const lh::InstructionSet & set) : set_(set) {}
+    explicit Graph(const lh::InstructionSet & of) : set(of) {}
 
+    const lh::InstructionSet & set;
     const ggml_context_ptr owner{ ggml_init({ 1 << 20, nullptr, true }) };
     ggml_context * const ctx = owner.get();
 
@@ -58,7 +59,7 @@ public:
         for (int i = 0; i < ggml_graph_n_nodes(graph_); ++i) {
             allocate(ggml_graph_node(graph_, i));
         }
-        lh::Rewrite rewrite(*graph_, set_, between(1, 3));
+        lh::Rewrite rewrite(*graph_, set, between(1, 3));
         lh::choose_ops(rewrite);
         int n_left = 0;
         for (int i = rewrite.next(-1); i >= 0; i = rewrite.next(i)) {
@@ -109,7 +110,6 @@ private:
         }
     }
 
-    const lh::InstructionSet & set_;
     ggml_cgraph * const graph_ = ggml_new_graph(ctx);
     const ggml_backend_buffer_ptr host_{ ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), 64) };
     std::vector<std::vector<char>> memory_;

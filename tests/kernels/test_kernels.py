@@ -3,11 +3,12 @@
 import dataclasses
 import json
 import os
+import re
 import subprocess
 
 import pytest
 from gguf import GGMLQuantizationType as Type
-from support import ROOT, fixtures
+from support import LLAMA_CPP, ROOT, fixtures
 from support.probe import EXACT, Probe, random_tokens, relative_error
 from support.processes import rpc_server, run_command, run_python
 
@@ -15,7 +16,7 @@ from devtools.synthetic import write_model
 from llamahybrid._native import kernels
 
 TYPES = """q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 mxfp4 q2_K q3_K q4_K q5_K q6_K
-iq2_xxs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs"""
+iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s iq4_nl iq4_xs"""
 
 
 def checked_by(program):
@@ -29,6 +30,13 @@ def checked_by(program):
 
 def test_each_kernel_agrees_with_the_dequantised_weights():
     assert checked_by("check-kernels") == set(TYPES.split())
+
+
+def test_every_type_that_llama_cpp_tiles_has_a_kernel_of_ours():
+    """Without one, our op multiplies a prompt's tokens one at a time, and is far slower."""
+    tiled = LLAMA_CPP / "ggml/src/ggml-cpu/tiled/tiled.cpp"
+    types = set(re.findall(r"case ggml_type_(\w+):", tiled.read_text(encoding="utf-8").lower()))
+    assert "q4_k" in types and types <= set(TYPES.lower().split())
 
 
 def test_each_op_agrees_with_its_definition():
@@ -79,21 +87,30 @@ def first_layer(path, **arguments):
             yield llm.values["ffn_moe_out-0"], ("ffn_moe_out-0", "CUSTOM") in llm.nodes
 
 
-def quantised(model, folder):
-    shape = dataclasses.replace(fixtures.SHAPES[model], types={"exps.weight": Type.Q4_0})
+def quantised(model, folder, kind=Type.Q4_0, **sizes):
+    shape = dataclasses.replace(fixtures.SHAPES[model], types={"exps.weight": kind}, **sizes)
     write_model(path := folder / "model.gguf", shape)
     return path
 
 
-@pytest.mark.parametrize("model", ["qwen35moe", "gpt-oss", "merged", "scaled"])
-def test_without_a_gpu_our_op_computes_what_llama_cpp_does(model, tmp_path):
-    path = quantised(model, tmp_path)
+def assert_our_op_matches_llama_cpp(path):
     with kernels.stock():
         expected, by_our_op = zip(*first_layer(path), strict=True)
     assert not any(by_our_op)
     found, by_our_op = zip(*first_layer(path), strict=True)
     errors = list(map(relative_error, found, expected))
     assert all(by_our_op) and min(errors) < 1e-5 and max(errors) < 3e-3
+
+
+@pytest.mark.parametrize("model", ["qwen35moe", "gpt-oss", "merged", "scaled"])
+def test_without_a_gpu_our_op_computes_what_llama_cpp_does(model, tmp_path):
+    assert_our_op_matches_llama_cpp(quantised(model, tmp_path))
+
+
+@pytest.mark.parametrize("kind", [Type.IQ1_S, Type.IQ1_M, Type.IQ2_XS])
+def test_the_smallest_types_give_llama_cpps_result_in_a_model(kind, tmp_path):
+    path = quantised("qwen3moe", tmp_path, kind, n_layer=1, width=256, expert_width=256)
+    assert_our_op_matches_llama_cpp(path)
 
 
 @pytest.mark.parametrize("op_offload", [True, False])
@@ -129,7 +146,7 @@ print((memory.rss - memory.shared) >> 20)
 """
 
 
-def test_weights_are_mapped_and_not_repacked(granite):
+def test_experts_are_mapped_and_not_repacked(granite):
     ours = int(run_python(PRIVATE_MIB, granite).stdout)
     stock = run_python(PRIVATE_MIB, granite, env=os.environ | {kernels.VARIABLE: kernels.STOCK})
     assert ours < int(stock.stdout) - 400

@@ -81,3 +81,10 @@ def test_settings_beyond_the_commit_limit_are_refused_with_the_cure(plan):
     sizes = {"n_cpu_moe": 40, "n_ctx": 4096, "n_ubatch": 128, "n_gpu_layers": -1}
     with pytest.raises(ValueError, match=r"leaves 16,384 MiB \(a larger page.*use_mmap=True would"):
         plan(committable=16, use_mmap=False, **sizes)
+
+
+def test_without_a_gpu_the_copy_of_the_dense_weights_counts_against_it(qwen):
+    request = load_request(qwen, LoadSettings(n_ctx=512, draft=None))
+    ram = hardware.Ram(64 * GIB, 60 * GIB, 99 * GIB, request.facts.dense_bytes, 32 * GIB)
+    with pytest.raises(ValueError, match="commit limit"):
+        make_plan(request, dataclasses.replace(Machine.here(), ram=ram))

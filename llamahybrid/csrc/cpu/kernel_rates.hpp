@@ -32,20 +32,22 @@ constexpr KernelRates KERNEL_RATES[] = {
     { GGML_TYPE_MXFP4, { 8.87, 3.25, 0.952 }, { 7.47, 1.86, 0.229 } },
     { GGML_TYPE_IQ4_NL, { 8.73, 3.55, 0.649 }, { 7.78, 1.73, 0.232 } },
     { GGML_TYPE_IQ4_XS, { 10.5, 4.50, 0.608 }, { 7.25, 1.59, 0.389 } },
-    { GGML_TYPE_IQ3_S, { 2.86, 2.45, 0.742 }, { 2.43, 0.613, 0.381 } },
-    { GGML_TYPE_IQ3_XXS, { 3.30, 2.28, 0.597 }, { 3.09, 0.715, 0.295 } },
-    { GGML_TYPE_IQ2_S, { 2.83, 2.00, 0.465 }, { 3.43, 0.873, 0.291 } },
-    { GGML_TYPE_IQ2_XXS, { 2.89, 1.89, 0.441 }, { 2.89, 0.686, 0.253 } },
+    { GGML_TYPE_IQ3_S, { 3.93, 2.55, 0.737 }, { 2.22, 0.513, 0.390 } },
+    { GGML_TYPE_IQ3_XXS, { 3.83, 2.41, 0.541 }, { 2.93, 0.754, 0.306 } },
+    { GGML_TYPE_IQ2_S, { 3.86, 2.42, 0.514 }, { 2.82, 0.778, 0.254 } },
+    { GGML_TYPE_IQ2_XS, { 3.39, 2.11, 0.396 }, { 2.20, 0.525, 0.251 } },
+    { GGML_TYPE_IQ2_XXS, { 3.79, 2.04, 0.435 }, { 2.56, 0.640, 0.241 } },
+    { GGML_TYPE_IQ1_M, { 2.59, 1.52, 0.358 }, { 2.00, 0.496, 0.155 } },
+    { GGML_TYPE_IQ1_S, { 2.40, 1.49, 0.365 }, { 2.02, 0.536, 0.154 } },
     { GGML_TYPE_F32, { 17.0, 9.55, 1.78 }, { 16.7, 9.84, 1.90 } },
     { GGML_TYPE_F16, { 14.4, 7.14, 0.993 }, { 15.0, 6.59, 1.12 } },
     { GGML_TYPE_BF16, { 13.6, 4.63, 0.659 }, { 14.0, 4.17, 0.649 } },
     { GGML_TYPE_Q4_1, { 9.24, 3.76, 1.22 }, { 8.84, 2.41, 0.320 } },
     { GGML_TYPE_Q5_0, { 8.73, 3.83, 1.23 }, { 8.71, 2.13, 0.265 } },
-    { GGML_TYPE_IQ2_XS, { 2.89, 0.696, 0.0843 }, { 2.77, 0.695, 0.268 } },
-    { GGML_TYPE_IQ1_M, { 2.21, 0.489, 0.0575 }, { 2.17, 0.533, 0.200 } },
+    { GGML_TYPE_COUNT, { 2.21, 0.489, 0.0575 }, { 2.21, 0.489, 0.0575 } },
 };
 
-// A type that has no row takes the rates of the last, which is the slowest.
+// A type that has no row takes the last, which is the slowest of ggml's dot products, run for each token in turn.
 inline double reference_seconds_per_gb(ggml_type type, int n_tokens, bool fused) {
     const KernelRates & row = *std::find_if(std::begin(KERNEL_RATES), std::end(KERNEL_RATES) - 1, [&](const KernelRates & each) { return each.type == type; });
     const BatchRates & gbps = fused ? row.fused : row.stock;

@@ -2,12 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <new>
 #include <stdexcept>
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
 namespace lh {
 
@@ -15,22 +10,14 @@ namespace {
 
 constexpr int N_THREADS = 6;      // two experts' matrices
 constexpr int N_IDLE_READERS = 2; // an urgent read queues behind theirs in the drive
-constexpr size_t HUGE_PAGE = 2 << 20;
 
 } // namespace
 
-void FreeSectors::operator()(char * memory) const {
-    ::operator delete(memory, std::align_val_t(HUGE_PAGE));
-}
-
-Sectors allocate_sectors(size_t size) {
-    Sectors memory(static_cast<char *>(::operator new(size, std::align_val_t(HUGE_PAGE), std::nothrow)));
+HugePages allocate_sectors(size_t size) {
+    HugePages memory = allocate_huge_pages(size); // a direct read pins its pages one by one
     if (!memory) {
         throw std::runtime_error("cannot allocate " + std::to_string(size >> 20) + " MiB of RAM for experts; lower moe_ram_mib");
     }
-#ifdef __linux__
-    madvise(memory.get(), size, MADV_HUGEPAGE); // a direct read pins its pages one by one
-#endif
     return memory;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "disk/direct_file.hpp"
+#include "memory/pages.hpp"
 
 #include <atomic>
 #include <condition_variable>
@@ -21,12 +22,8 @@ struct Read {
     enum { DONE, URGENT, WHEN_IDLE, RUNNING } state = DONE; // the reader's
 };
 
-// Memory that direct reads can fill. The system gives it a page at a time, as it is used.
-struct FreeSectors {
-    void operator()(char * memory) const;
-};
-using Sectors = std::unique_ptr<char, FreeSectors>;
-Sectors allocate_sectors(size_t size);
+// Memory that direct reads can fill.
+HugePages allocate_sectors(size_t size);
 
 // A read that fails gives zeros, which are valid weights of every type, and so does each one after it.
 // So the graph runs to its end, and whoever ran it asks for failure().

@@ -82,7 +82,7 @@ private:
     int upload_window_ = 0;
     uint64_t clock_ = 0;
     std::atomic<uint64_t> n_misses_{ 0 };
-    Sectors memory_;
+    HugePages memory_;
     std::deque<DirectFile> files_;
     std::unique_ptr<DiskReader> reader_; // last, so that its reads end before their memory goes
 };

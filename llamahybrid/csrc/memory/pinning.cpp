@@ -7,6 +7,7 @@
 #include "llama-model-loader.h"
 #include "llama-model.h"
 #include "memory/lazy_tensors.hpp"
+#include "memory/pages.hpp"
 #include "options/options.hpp"
 
 #include <algorithm>
@@ -16,7 +17,6 @@
 
 #ifndef _WIN32
 #include <sys/mman.h>
-#include <unistd.h>
 #endif
 
 namespace lh {
@@ -91,12 +91,7 @@ ggml_backend_buffer_t join(std::vector<ggml_backend_buffer_ptr> parts) {
 }
 
 void page_in(const ggml_tensor * tensor, llama_mlocks * locks) {
-#ifdef _WIN32
-    const size_t page = 4096;
-#else
-    const size_t page = size_t(sysconf(_SC_PAGESIZE));
-#endif
-    const size_t lead = uintptr_t(tensor->data) % page, size = lead + ggml_nbytes(tensor);
+    const size_t page = page_size(), lead = uintptr_t(tensor->data) % page, size = lead + ggml_nbytes(tensor);
     char * start = static_cast<char *>(tensor->data) - lead;
 #ifndef _WIN32 // llama.cpp has turned a lazy tensor's read-ahead off
     posix_madvise(start, size, POSIX_MADV_NORMAL);

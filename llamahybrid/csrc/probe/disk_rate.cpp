@@ -19,7 +19,7 @@ double lh_measure_disk(const char * path) {
         const uint64_t file_size = std::filesystem::file_size(std::filesystem::u8path(path));
         const size_t size = size_t(std::min<uint64_t>(MATRIX, file_size));
         std::array<lh::Read, 6> reads;
-        const lh::Sectors memory = lh::allocate_sectors(reads.size() * MATRIX);
+        const lh::HugePages memory = lh::allocate_sectors(reads.size() * MATRIX);
         lh::DiskReader reader;
         std::mt19937_64 random(std::random_device{}()); // or a drive's own cache would have them the next time
         const auto start = std::chrono::steady_clock::now();

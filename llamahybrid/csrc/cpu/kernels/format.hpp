@@ -25,6 +25,10 @@ template <typename T> INLINE T read(const void * at) {
     return value;
 }
 
+template <int N_BYTES> INLINE void prefetch_lines(const char * start) {
+    unrolled<(N_BYTES + 63) / 64>([&](const int line) INLINED { prefetch(start + 64 * line); });
+}
+
 INLINE Floats half_at(const void * at, int index = 0) { return floats_of_half(read<uint16_t>(static_cast<const char *>(at) + 2 * index)); }
 
 // The low nibbles of 16 bytes, then their high ones.
@@ -90,6 +94,7 @@ template <typename BlockType, typename InputType, int LARGEST_QUANT, int CODE_OF
     static constexpr int N_SIDES = 1;          // 2 where the sides have scales of their own
     static constexpr bool PAIRED = false;      // two vectors share their scales, which saves a multiplication
     static constexpr bool HAS_SIGNS = false;   // if so, `code - OFFSET` is also given as magnitudes(v) and signs(v)
+    static constexpr int N_ENTRIES = 0;        // of its grid, if it has one
     static constexpr int MIN_INPUTS_FOR_TILES = 5;
 
     const Block & block;

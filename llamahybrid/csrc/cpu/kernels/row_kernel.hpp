@@ -6,7 +6,7 @@
 
 namespace lh {
 
-constexpr int MAX_KERNEL_INPUTS = 64;
+constexpr int MAX_KERNEL_INPUTS = 64, INTERLEAVED_ROWS = 8;
 
 struct Rows {
     ggml_type type;
@@ -23,6 +23,10 @@ struct RowKernel {
     void (*pack)(const float * input, void * packed, int64_t width);
     // out[i * rows.count + row] for each of up to MAX_KERNEL_INPUTS inputs i
     void (*dot)(const Rows & rows, const void * const * packed, int n_inputs, float * out);
+    // Only for some types, and for a multiple of INTERLEAVED_ROWS: a layout of the same size that is faster for a few inputs.
+    // It is the same for every instruction set.
+    void (*interleave)(const Rows & rows, char * out) = nullptr;
+    decltype(dot) dot_interleaved = nullptr;
 };
 
 struct alignas(64) CacheLine {

@@ -4,15 +4,17 @@
 #include "cpu/kernels/row_kernel.hpp"
 #include "cpu/kernels/format.hpp"
 
+#include <optional>
+
 namespace lh {
 namespace {
 
 constexpr size_t PREFETCH_DISTANCE = 3072;
 
 // These are not local, as MSVC may take a local constant for a variable inside a lambda.
-template <typename F> constexpr int AT_ONCE = F::PAIRED ? 2 : 1;
-// A block of 32 is done sooner than an addition, and a grid's indices and signs take long to come back from memory.
-template <typename F, int N> constexpr int N_SUMS = !F::SUPER_BLOCK || (F::HAS_SIGNS && N == 1) ? 2 : 1;
+template <typename F> constexpr int AT_ONCE = F::PAIRED && F::MAX_QUANT != SIGNED ? 2 : 1;
+// A block of 32 is done sooner than an addition.
+template <typename F> constexpr int N_SUMS = F::SUPER_BLOCK ? 1 : 2;
 
 template <typename F, int N> INLINE void add_block(const F & format, const Q8_0Activations * const * inputs, int64_t at, Floats * sums) {
     const Floats scale = format.scale(), minimum = bias_of(format, 0) * floats(0.125f); // all eight lanes add it
@@ -62,26 +64,75 @@ template <typename F, int N> INLINE void add_block(const F & format, const Q8_KA
     });
 }
 
+INLINE void prefetch_start(const Rows & rows) {
+    for (size_t offset = 0; offset < PREFETCH_DISTANCE && offset < rows.count * rows.stride; offset += 64) {
+        prefetch(rows.data + offset);
+    }
+}
+
+// What lies past the rows belongs to another thread.
+INLINE const char * ahead_of(const Rows & rows, size_t offset) {
+    const size_t ahead = offset + PREFETCH_DISTANCE, size = rows.count * rows.stride;
+    return ahead < size ? rows.data + ahead : rows.next ? rows.next + (ahead - size) : rows.data;
+}
+
+// Gives the blocks of all the rows one after another, and then the first again.
+template <typename F> class BlockReader {
+public:
+    using Block = typename F::Block;
+
+    INLINE explicit BlockReader(const Rows & rows) : rows_(rows), row_size_(rows.width / F::WIDTH * sizeof(Block)) { prefetch_start(rows); }
+
+    INLINE const Block & next() {
+        if (at_ == row_size_) {
+            at_ = 0;
+            row_ = row_ + rows_.stride < rows_.count * rows_.stride ? row_ + rows_.stride : 0;
+            ahead_ = ahead_of(rows_, row_);
+        }
+        prefetch_lines<sizeof(Block)>(ahead_ + at_);
+        at_ += sizeof(Block);
+        return *reinterpret_cast<const Block *>(rows_.data + row_ + at_ - sizeof(Block));
+    }
+
+private:
+    const Rows rows_;
+    const size_t row_size_;
+    size_t row_ = 0, at_ = 0; // in bytes
+    const char * ahead_ = ahead_of(rows_, 0);
+};
+
+// A grid's indices and signs take long to come back from memory, so each block's are made ready during the block before.
+template <typename F, int N> void dot_grid_rows(const Rows & rows, const void * const * packed, float * out) {
+    const typename F::Input * inputs[N];
+    unrolled<N>([&](const int i) INLINED { inputs[i] = static_cast<const typename F::Input *>(packed[i]); });
+    BlockReader<F> blocks(rows);
+    std::optional<F> format(F{ blocks.next() }); // as it cannot be assigned
+    for (int64_t row = 0; row < rows.count; ++row) {
+        Floats sums[N] = {};
+        for (int64_t at = 0; at < rows.width / F::WIDTH; ++at) {
+            const F next{ blocks.next() };
+            add_block<F, N>(*format, inputs, at, sums);
+            format.emplace(next);
+        }
+        unrolled<N>([&](const int i) INLINED { out[i * rows.count + row] = sum(sums[i]); });
+    }
+}
+
 template <typename F, int N> void dot_rows(const Rows & rows, const void * const * packed, float * out) {
     using Block = typename F::Block;
     const typename F::Input * inputs[N];
     unrolled<N>([&](const int i) INLINED { inputs[i] = static_cast<const typename F::Input *>(packed[i]); });
     const int64_t n_blocks = rows.width / F::WIDTH;
-    const size_t size = rows.count * rows.stride;
-    for (size_t offset = 0; offset < PREFETCH_DISTANCE && offset < size; offset += 64) {
-        prefetch(rows.data + offset);
-    }
+    prefetch_start(rows);
     for (int64_t row = 0; row < rows.count; ++row) {
         const Block * blocks = reinterpret_cast<const Block *>(rows.data + row * rows.stride);
-        // What lies past the run belongs to another thread.
-        const size_t offset = row * rows.stride + PREFETCH_DISTANCE;
-        const char * ahead = offset < size ? rows.data + offset : rows.next ? rows.next + (offset - size) : rows.data;
-        Floats sums[N_SUMS<F, N>][N] = {};
+        const char * ahead = ahead_of(rows, row * rows.stride);
+        Floats sums[N_SUMS<F>][N] = {};
         int64_t at = 0;
-        for (; at + N_SUMS<F, N> <= n_blocks; at += N_SUMS<F, N>) {
-            unrolled<(N_SUMS<F, N> * sizeof(Block) + 63) / 64>([&](const int line) INLINED { prefetch(ahead + at * sizeof(Block) + 64 * line); });
+        for (; at + N_SUMS<F> <= n_blocks; at += N_SUMS<F>) {
+            prefetch_lines<N_SUMS<F> * sizeof(Block)>(ahead + at * sizeof(Block));
             const F format{ blocks[at] };
-            if constexpr (N_SUMS<F, N> == 2) {
+            if constexpr (N_SUMS<F> == 2) {
                 const F second{ blocks[at + 1] };
                 add_block<F, N>(format, inputs, at, sums[0]);
                 add_block<F, N>(second, inputs, at + 1, sums[1]);
@@ -89,10 +140,10 @@ template <typename F, int N> void dot_rows(const Rows & rows, const void * const
                 add_block<F, N>(format, inputs, at, sums[0]);
             }
         }
-        if (N_SUMS<F, N> > 1 && at < n_blocks) {
+        if (N_SUMS<F> > 1 && at < n_blocks) {
             add_block<F, N>(F{ blocks[at] }, inputs, at, sums[0]);
         }
-        unrolled<N>([&](const int i) INLINED { out[i * rows.count + row] = sum(N_SUMS<F, N> > 1 ? fmadd(sums[0][i], sums[N_SUMS<F, N> - 1][i], floats(1)) : sums[0][i]); });
+        unrolled<N>([&](const int i) INLINED { out[i * rows.count + row] = sum(N_SUMS<F> > 1 ? fmadd(sums[0][i], sums[N_SUMS<F> - 1][i], floats(1)) : sums[0][i]); });
     }
 }
 

@@ -9,7 +9,7 @@ namespace {
 constexpr int TILE_VECTORS = 2, TILE_ROWS = 8 * TILE_VECTORS, TILE_WIDTH = 256, TILE_INPUTS = 4;
 
 // Each vector is of eight rows.
-struct Tile {
+struct alignas(64) Tile {
     Vec codes[TILE_WIDTH / 4][TILE_VECTORS]; // four of each row
     Floats scales[TILE_WIDTH / 16][TILE_VECTORS], biases[TILE_WIDTH / 16][TILE_VECTORS]; // by group
     // Only without a dot product instruction. A super-block's `scales` are then whole numbers, in both words of a lane.
@@ -23,16 +23,20 @@ template <typename F> constexpr bool BIASED = HAS_BIAS<F> || SHIFTED<F>;
 
 template <typename F> constexpr int PER_BLOCK = F::WIDTH / 32; // vectors of codes
 
+template <typename F> INLINE void put_step(Vec codes, int step, int part, Tile & tile) {
+    tile.codes[step][part] = codes ^ bytes(SHIFTED<F> ? 0x80 : 0);
+    if constexpr (F::MAX_QUANT == SIGNED && !HAS_DOT_PRODUCTS) {
+        tile.magnitudes[step][part] = with_signs(codes, codes);
+    }
+}
+
+// The low word of each lane, in both of its words.
+INLINE Vec in_both_words(Vec values) { return look_up(values, by_lane([](int i) { return 0x01000100 + i % 4 * 0x04040404; })); }
+
 // Vector v of eight rows.
 template <typename F> INLINE void put_codes(Vec * columns, int v, int part, Tile & tile) {
     transpose(columns);
-    unrolled<8>([&](const int i) INLINED {
-        const int step = F::PAIRED ? 8 * paired_group(v, i / 4) + v % 2 * 4 + i % 4 : 8 * v + i;
-        tile.codes[step][part] = columns[i] ^ bytes(SHIFTED<F> ? 0x80 : 0);
-        if constexpr (F::MAX_QUANT == SIGNED && !HAS_DOT_PRODUCTS) {
-            tile.magnitudes[step][part] = with_signs(columns[i], columns[i]);
-        }
-    });
+    unrolled<8>([&](const int i) INLINED { put_step<F>(columns[i], F::PAIRED ? 8 * paired_group(v, i / 4) + v % 2 * 4 + i % 4 : 8 * v + i, part, tile); });
 }
 
 template <typename F> void unpack_blocks(const char * const * rows, int64_t first_block, int n_blocks, int part, Tile & tile) {
@@ -60,7 +64,7 @@ template <typename F> void unpack_super_block(const char * const * rows, int64_t
     for (int row = 0; row < 8; ++row) {
         const F format{ reinterpret_cast<const typename F::Block *>(rows[row])[block] };
         unrolled<F::N_SIDES>([&](const int side) INLINED {
-            scales[side][row] = HAS_DOT_PRODUCTS ? as_bits(scale_of(format, side)) : look_up(format.scales(side), by_lane([](int i) { return 0x01000100 + i % 4 * 0x04040404; }));
+            scales[side][row] = HAS_DOT_PRODUCTS ? as_bits(scale_of(format, side)) : in_both_words(format.scales(side));
             biases[side][row] = as_bits(bias_of<F, SHIFTED<F> ? 128 : F::OFFSET>(format, side));
         });
         reinterpret_cast<float *>(&tile.super_scales[part])[row] = first(format.scale());
@@ -79,13 +83,22 @@ template <typename F> void unpack_super_block(const char * const * rows, int64_t
     });
 }
 
+// Some columns of the eight rows that begin at `rows`.
+template <typename F> void unpack_rows(const char * const * rows, int64_t column, int width, int part, Tile & tile) {
+    if constexpr (F::SUPER_BLOCK) {
+        unpack_super_block<F>(rows, column / F::WIDTH, part, tile);
+    } else {
+        unpack_blocks<F>(rows, column / F::WIDTH, width / F::WIDTH, part, tile);
+    }
+}
+
 // For each of N inputs, and each vector of rows.
 template <int N, typename Body> INLINE void each(const Body & body) {
     unrolled<N * TILE_VECTORS>([&](const int k) INLINED { body(k / TILE_VECTORS, k % TILE_VECTORS); });
 }
 
-template <int N_SIDES> INLINE Floats total_of(const Q8_KActivations * input, int group) {
-    return floats(N_SIDES == 2 ? input->side_totals[group % 2][group / 2] : input->totals[group]);
+template <int N_SIDES> INLINE float total_of(const Q8_KActivations * input, int group) {
+    return N_SIDES == 2 ? input->side_totals[group % 2][group / 2] : input->totals[group];
 }
 
 // Adds a block's products to `sum`.

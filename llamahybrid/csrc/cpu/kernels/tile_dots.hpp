@@ -27,7 +27,7 @@ void multiply(const Tile & tile, int n_groups, const void * const * packed, int6
         each<N>([&](const int i, const int part) INLINED {
             Floats & value = values[i][part];
             if constexpr (SUPER_BLOCK) {
-                value = HAS_BIASES ? fmadd(value, tile.biases[group][part], total_of<N_SIDES>(inputs[i], group)) : value;
+                value = HAS_BIASES ? fmadd(value, tile.biases[group][part], floats(total_of<N_SIDES>(inputs[i], group))) : value;
                 value = fmadd(value, tile.scales[group][part], to_floats(dots[i][part]));
             } else {
                 value = add_group<HAS_BIASES>(value, tile, group, part, inputs[i], dots[i][part]);

@@ -4,6 +4,8 @@
 #include "cpu/kernels/row_kernel.hpp"
 #ifdef LH_AVX2
 #include "cpu/kernels/tile_words.hpp"
+#elif defined(LH_AVX512)
+#include "cpu/kernels/tile_wide.hpp"
 #else
 #include "cpu/kernels/tile_dots.hpp"
 #endif
@@ -23,14 +25,14 @@ template <typename Input> INLINE void prefetch_inputs(const void * const * packe
     }
     for (int i = first; i < first + TILE_INPUTS && i < n_inputs; ++i) {
         const char * start = reinterpret_cast<const char *>(static_cast<const Input *>(packed[i]) + column / Input::WIDTH);
-        unrolled<Input::TILE_BYTES / 64>([&](const int line) INLINED { prefetch(start + 64 * line); });
+        prefetch_lines<Input::TILE_BYTES>(start);
     }
 }
 
 // For two inputs or more.
-template <typename F> void dot_tiles(const Rows & rows, const void * const * packed, int n_inputs, float * out) {
+template <typename F, auto UNPACK = unpack_rows<F>> void dot_tiles(const Rows & rows, const void * const * packed, int n_inputs, float * out) {
     Tile tile;
-    Floats sums[MAX_KERNEL_INPUTS][TILE_VECTORS];
+    alignas(64) Floats sums[MAX_KERNEL_INPUTS][TILE_VECTORS];
     const size_t size = rows.count * rows.stride, limit = size + (rows.next ? TILE_ROWS * rows.stride : 0);
     const int64_t n_calls = (rows.width + TILE_WIDTH - 1) / TILE_WIDTH * ((n_inputs + TILE_INPUTS - 1) / TILE_INPUTS);
     size_t prefetched = 0;
@@ -51,11 +53,7 @@ template <typename F> void dot_tiles(const Rows & rows, const void * const * pac
         for (int64_t column = 0; column < rows.width; column += TILE_WIDTH) {
             const int width = int(F::SUPER_BLOCK || rows.width - column > TILE_WIDTH ? TILE_WIDTH : rows.width - column);
             for (int part = 0; part < TILE_VECTORS; ++part) {
-                if constexpr (F::SUPER_BLOCK) {
-                    unpack_super_block<F>(starts + 8 * part, column / F::WIDTH, part, tile);
-                } else {
-                    unpack_blocks<F>(starts + 8 * part, column / F::WIDTH, width / F::WIDTH, part, tile);
-                }
+                UNPACK(starts + 8 * part, column, width, part, tile);
             }
             for (int i = 0; i < n_inputs;) {
                 prefetch_more(prefetch_share);

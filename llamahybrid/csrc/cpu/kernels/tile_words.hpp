@@ -88,7 +88,7 @@ void multiply(const Tile & tile, int n_groups, const void * const * packed, int6
         each<N>([&](const int i, const int part) INLINED { values[i][part] = to_floats(dots[i][part]) * tile.super_scales[part]; });
         unrolled<HAS_BIASES * 8 * N_SIDES>([&](const int group) INLINED {
             each<N>([&](const int i, const int part) INLINED {
-                values[i][part] = fmadd(values[i][part], tile.biases[group][part], total_of<N_SIDES>(inputs[i], group));
+                values[i][part] = fmadd(values[i][part], tile.biases[group][part], floats(total_of<N_SIDES>(inputs[i], group)));
                 in_order(values[i][part]);
             });
         });

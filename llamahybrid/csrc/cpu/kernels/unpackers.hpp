@@ -1,4 +1,4 @@
-// An unpacker for each quant type; format.hpp has the terms.
+// An unpacker for each quant type that has no grid; format.hpp has the terms.
 #pragma once
 
 #include "cpu/kernels/format.hpp"
@@ -125,124 +125,17 @@ struct Q6_K : KFormat<block_q6_K, 63, 32> {
 };
 
 struct IQ4_XS : SuperBlockFormat<block_iq4_xs, SIGNED> {
+    static constexpr bool PAIRED = true;
+
     INLINE Vec scales(int) const {
         const Vec low = lanes(read<uint32_t>(block.scales_l)) >> by_lane([](int v) { return 4 * v; }) & lanes(0x0f);
         const Vec high = lanes(uint32_t(block.scales_h) << 4) >> by_lane([](int v) { return 2 * v; }) & lanes(0x30);
         return (low | high) - lanes(32);
     }
-    INLINE Vec codes(int v) const { return look_up(load_twice(kvalues_iq4nl), nibbles(block.qs + 16 * v)); }
-};
-
-// Element i, taken from one load of four. Looking indices up is bound by the number of loads.
-INLINE size_t one_of_four(const uint8_t * all, int i) {
-    const uint32_t four = whole(read<uint32_t>(all + i / 4 * 4));
-    if (i % 4 < 2) {
-        return uint8_t(four >> i % 2 * 8);
+    INLINE Vec codes(int v) const {
+        const uint8_t * qs = block.qs + 16 * paired_group(v, 0);
+        return look_up(load_twice(kvalues_iq4nl), load_halves(qs, qs + 32) >> v % 2 * 4 & bytes(0x0f));
     }
-    const uint32_t two = whole(four >> 16);
-    return i % 2 ? two >> 8 : uint8_t(two);
-}
-
-INLINE size_t one_of_four(const uint16_t * all, int i) { return uint16_t(whole(read<uint64_t>(all + i / 4 * 4)) >> i % 4 * 16); }
-
-// The IQ2 and IQ3 types take magnitudes from a grid, and have a sign bit for each weight and odd scales.
-// `Self` gives a grid's entry by its number in the block, and where the 256 signs are.
-template <typename Self, typename Block, int LARGEST, bool PAIRS = true> struct Grid : SuperBlockFormat<Block, 2 * LARGEST, LARGEST> {
-    static constexpr bool HAS_SIGNS = true, PAIRED = PAIRS;
-
-    INLINE Grid(const Block & of) : SuperBlockFormat<Block, 2 * LARGEST, LARGEST>(of) {}
-    static INLINE Vec odd(Vec nibble) { return (nibble << 1) + lanes(1); }
-    // Where byte `at` of vector v lies among the block's weights.
-    static constexpr int place(int v, int at) { return PAIRED ? 32 * paired_group(v, at / 16) + v % 2 * 16 + at % 16 : 32 * v + at; }
-
-    INLINE Vec magnitudes(int v) const {
-        const Self & self = static_cast<const Self &>(*this);
-        const int size = sizeof(*Self::grid());
-        return gather(Self::grid(), [&](int i) INLINED { return self.index(place(v, size * i) / size); });
-    }
-    // Adding to a byte's own bit what it lacks of 128 makes the byte negative if that is set, and never 0.
-    INLINE Vec signs(int v) const {
-        const Vec sixteen = load_twice(static_cast<const Self &>(*this).sign_bits() + v / 4 * 16);
-        const Vec spread = look_up(sixteen, by_lane([&](int i) { return place(v, 4 * i) / 8 % 16 * 0x01010101; }));
-        return add_bytes(spread & by_lane([](int i) { return i % 2 ? 0x80402010 : 0x08040201; }), by_lane([](int i) { return i % 2 ? 0x01406070 : 0x787c7e7f; }));
-    }
-    INLINE Vec codes(int v) const { return add_bytes(with_signs(magnitudes(v), signs(v)), bytes(LARGEST)); }
-};
-
-// A word holds a scale and seven signs of each eight weights. The eighth makes the negative ones even in number.
-struct SignsAndScales {
-    Vec words;
-    uint8_t signs[32];
-
-    INLINE explicit SignsAndScales(Vec of) : words(of) {
-        const Vec fourteen = (words & lanes(0x3fff)) | (words << 2 & lanes(0x3fff0000));
-        const Vec seven = fourteen + (fourteen & lanes(0x3f803f80));
-        const Vec parities = by_lane([](int i) { return i % 4 % 3 ? 0x80000080 : 0x00808000; });
-        store(signs, seven | look_up(parities, (seven ^ seven >> 4) & bytes(0x0f)));
-        keep_in_memory(signs);
-    }
-};
-
-struct IQ2_XXS : Grid<IQ2_XXS, block_iq2_xxs, 43> {
-    SignsAndScales extra;
-
-    INLINE IQ2_XXS(const Block & of) : Grid(of), extra(odd_lanes(load(of.qs), load(of.qs + 16))) {}
-    INLINE Floats scale() const { return half_at(&block) * floats(0.125f); }
-    INLINE Vec scales(int) const { return odd(extra.words >> 28); }
-    static INLINE const uint64_t * grid() { return iq2xxs_grid; }
-    INLINE size_t index(int i) const { return one_of_four(reinterpret_cast<const uint8_t *>(block.qs), i / 4 * 8 + i % 4); }
-    INLINE const uint8_t * sign_bits() const { return extra.signs; }
-};
-
-struct IQ3_XXS : Grid<IQ3_XXS, block_iq3_xxs, 62> {
-    SignsAndScales extra;
-
-    INLINE IQ3_XXS(const Block & of) : Grid(of), extra(load(of.qs + QK_K / 4)) {}
-    INLINE Floats scale() const { return half_at(&block) * floats(0.25f); }
-    INLINE Vec scales(int) const { return odd(extra.words >> 28); }
-    static INLINE const uint32_t * grid() { return iq3xxs_grid; }
-    INLINE size_t index(int i) const { return one_of_four(block.qs, i); }
-    INLINE const uint8_t * sign_bits() const { return extra.signs; }
-};
-
-// An index is a byte and N_HIGH more bits. They are joined beforehand, 32 at a time.
-template <int N_HIGH> class Indices {
-public:
-    INLINE Indices(const uint8_t * low, const uint8_t * high) {
-        unrolled<2 / N_HIGH>([&](const int i) INLINED {
-            // A lane gets the bits of its four indices, and each byte its own by a shift.
-            const Vec fours = N_HIGH == 2 ? widen(high) : lanes(read<uint32_t>(high + 4 * i)) >> by_lane([](int lane) { return 4 * lane; }) & lanes(0x0f);
-            const Vec twos = fours | fours << (16 - 2 * N_HIGH);
-            store_words(all_ + 32 * i, load(low + 32 * i), (twos | twos << (8 - N_HIGH)) & bytes((1 << N_HIGH) - 1));
-        });
-        keep_in_memory(all_);
-    }
-    INLINE size_t operator[](int i) const { return one_of_four(all_, (i & ~24) | (i & 8) << 1 | (i & 16) >> 1); }
-
-private:
-    uint16_t all_[64 / N_HIGH];
-};
-
-struct IQ2_S : Grid<IQ2_S, block_iq2_s, 43, false> {
-    static constexpr int N_SIDES = 2;
-    Indices<2> indices;
-
-    INLINE IQ2_S(const Block & of) : Grid(of), indices(of.qs, of.qh) {}
-    INLINE Floats scale() const { return half_at(&block) * floats(0.125f); }
-    INLINE Vec scales(int side) const { return odd(widen(block.scales) >> 4 * side & lanes(0x0f)); }
-    static INLINE const uint64_t * grid() { return iq2s_grid; }
-    INLINE size_t index(int i) const { return indices[i]; }
-    INLINE const uint8_t * sign_bits() const { return block.qs + QK_K / 8; }
-};
-
-struct IQ3_S : Grid<IQ3_S, block_iq3_s, 15> {
-    Indices<1> indices;
-
-    INLINE IQ3_S(const Block & of) : Grid(of), indices(of.qs, of.qh) {}
-    INLINE Vec scales(int) const { return odd(lanes(read<uint32_t>(block.scales)) >> by_lane([](int v) { return 4 * v; }) & lanes(0x0f)); }
-    static INLINE const uint32_t * grid() { return iq3s_grid; }
-    INLINE size_t index(int i) const { return indices[i]; }
-    INLINE const uint8_t * sign_bits() const { return block.signs; }
 };
 
 } // namespace

@@ -156,7 +156,11 @@ template <int MAX_QUANT> INLINE Vec add_dots(Vec sums, Vec codes, Vec inputs) {
     return { add_dot(sums.low, codes.low, inputs.low), add_dot(sums.high, codes.high, inputs.high) };
 }
 
-constexpr bool HAS_DOT_PRODUCTS = true, TAKES_FULL_UNSIGNED_BYTES = false;
+template <int MAX_QUANT> INLINE Vec add_dots(Vec sums, Vec codes, Vec inputs, Vec more_codes, Vec more_inputs) {
+    return add_dots<MAX_QUANT>(add_dots<MAX_QUANT>(sums, codes, inputs), more_codes, more_inputs);
+}
+
+constexpr bool HAS_DOT_PRODUCTS = true, TAKES_FULL_UNSIGNED_BYTES = false, HAS_FAST_GATHER = false;
 
 class Scales {
 public:

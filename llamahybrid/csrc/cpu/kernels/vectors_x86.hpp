@@ -13,6 +13,13 @@ namespace {
 struct Vec { __m256i v; };
 struct Floats { __m256 v; };
 
+#ifdef LH_AVX512
+// GCC 12 warns of an uninitialised value in some intrinsics, but not in their masked forms.
+constexpr __mmask32 ALL_WORDS = ~__mmask32(0);
+constexpr __mmask16 ALL_LANES = 0xffff;
+constexpr __mmask8 ALL_EIGHT = 0xff;
+#endif
+
 INLINE __m128i load_half(const void * at) { return _mm_loadu_si128(static_cast<const __m128i *>(at)); }
 INLINE Vec load(const void * at) { return { _mm256_loadu_si256(static_cast<const __m256i *>(at)) }; }
 INLINE Vec load_twice(const void * at) { return { _mm256_broadcastsi128_si256(load_half(at)) }; }
@@ -48,6 +55,15 @@ template <typename Index> INLINE Vec gather(const uint64_t * table, Index index)
     };
     return { _mm256_inserti128_si256(_mm256_castsi128_si256(two(0)), two(2), 1) };
 }
+
+// The processors that have AVX-VNNI without AVX-512 are Intel's, whose performance cores gather eight lanes faster than that, but not four.
+#ifdef LH_AVX_VNNI
+constexpr bool HAS_FAST_GATHER = true;
+#else
+constexpr bool HAS_FAST_GATHER = false;
+#endif
+
+INLINE Vec gather_at_once(const uint32_t * table, Vec indices) { return { _mm256_i32gather_epi32(reinterpret_cast<const int *>(table), indices.v, sizeof(*table)) }; }
 
 // Words of a low and a high byte, in this order: 0 to 7, 16 to 23, 8 to 15, 24 to 31.
 INLINE void store_words(uint16_t * at, Vec low, Vec high) {
@@ -189,6 +205,16 @@ template <int MAX_QUANT> INLINE Vec add_dots(Vec sums, Vec codes, Vec inputs) {
 #else
     static_assert(2 * MAX_QUANT * 127 <= INT16_MAX);
     return plus_word_products(sums, pair_products<MAX_QUANT>(codes, inputs), _mm256_set1_epi16(1));
+#endif
+}
+
+// The same for two pairs of vectors, which plain AVX2 adds while they are still words.
+template <int MAX_QUANT> INLINE Vec add_dots(Vec sums, Vec codes, Vec inputs, Vec more_codes, Vec more_inputs) {
+#ifdef VNNI
+    return add_dots<MAX_QUANT>(add_dots<MAX_QUANT>(sums, codes, inputs), more_codes, more_inputs);
+#else
+    static_assert(4 * MAX_QUANT * 127 <= INT16_MAX);
+    return plus_word_products(sums, _mm256_add_epi16(pair_products<MAX_QUANT>(codes, inputs), pair_products<MAX_QUANT>(more_codes, more_inputs)), _mm256_set1_epi16(1));
 #endif
 }
 
