@@ -24,7 +24,7 @@ from llamahybrid._tools.bench.runs import sample_tokens
 CPU = {"n_gpu_layers": 0, "op_offload": False}
 # Sizes on both sides of every threshold at which a backend changes its kernels.
 SIZES = [70, *[1] * 24, 2, 3, 4, 5, 8, 9, 16, 31, 40, 1, 1]
-PASS_SIZES = [100, 1, 70, 1]
+PASS_SIZES, GROWING_SIZES = [100, 1, 70, 1], [40, 1, 2, 210, 3, 1, 1]
 F32_MODELS = ("qwen35moe", "qwen3moe", "gpt-oss", "merged", "scaled")
 # ggml-cuda has a TF32 kernel that no variable turns off. It takes only multiples of 32.
 ODD_SIZES = {"width": 72, "head_size": 40}
@@ -105,6 +105,27 @@ def compare_passes(folder: str, sizes: dict[str, int], limit: float) -> list[dic
     return rows
 
 
+def compare_kv_loan(folder: str) -> dict[str, Any]:
+    """A text that grows into the part of the KV cache where experts were."""
+    path = Path(folder, "kv-loan.gguf")
+    write_model(path, dataclasses.replace(fixtures.SHAPES["qwen35moe-large-experts"], head_size=64))
+
+    def run(**arguments: Any) -> tuple[Any, int]:
+        with Probe(path, flash_attn=True, **arguments) as llm:
+            n_slots = llm.cache_stats().slots
+            found = [llm.decode(random_tokens(size, size), prompt=True) for size in GROWING_SIZES]
+            return found, n_slots - llm.cache_stats().slots
+
+    found, n_given_back = run(moe_cache_mib=fixtures.PASS_CACHE_MIB)
+    error = float(np.max(list(map(relative_error, found, run(**CPU)[0]))))
+    facts = {"model": path.name, "measure": relative_error.__name__, "slots": n_given_back}
+    passed = error <= ROUNDED_LIMIT and n_given_back > 0
+    print(
+        row := facts | {"hybrid": error, "limit": ROUNDED_LIMIT, "passed": passed}, file=sys.stderr
+    )
+    return row
+
+
 def verdict(rows: list[dict[str, Any]]) -> dict[str, Any]:
     names = [gpu.description for gpu in devices.local_gpus()]
     facts = {"kind": devices.kind_of_figures(), "devices": names}
@@ -130,5 +151,5 @@ def check(model: str, cache_mib: float) -> dict[str, Any]:
             path = fixtures.write(name, Path(folder))
             rows += compare(path, 0.7, exact=True, tokens=tokens, limit=ROUNDED_LIMIT)
         rows += compare(fixtures.write("mixed-types", Path(folder)), 6, exact=False, tokens=tokens)
-        rows += compare_passes(folder, {}, ROUNDED_LIMIT)
+        rows += [*compare_passes(folder, {}, ROUNDED_LIMIT), compare_kv_loan(folder)]
     return verdict(rows + compare(Path(model), cache_mib, exact=False))

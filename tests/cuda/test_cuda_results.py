@@ -81,6 +81,23 @@ def test_a_pass_leaves_no_stray_bytes_where_cuda_reads_past_an_expert(tmp_path):
     assert relative_error(found, long_prompts(path, **CPU)[0]) < 0.1 and n_passes == 2
 
 
+def test_no_key_or_value_lies_where_cuda_reads_past_an_expert(tmp_path):
+    sizes = {"width": 288, "expert_width": 288, "head_size": 64}
+    shape = Shape("qwen3moe", 3, n_expert=128, types={"exps.weight": Type.MXFP4}, **sizes)
+    write_model(path := tmp_path / "model.gguf", shape)
+
+    def run(**arguments):
+        with Probe(path, n_ctx=1024, flash_attn=True, **arguments) as llm:
+            found, slots = [], []
+            for size in (40, 1, 2, 210, 3, 1, 1):
+                found.append(llm.decode(random_tokens(size, size), prompt=True))
+                slots.append(llm.cache_stats().slots)
+            return np.concatenate(found), slots
+
+    found, slots = run(moe_cache_mib=path.stat().st_size / 2**20 / 2)
+    assert relative_error(found, run(**CPU)[0]) < 0.1 and slots[0] > slots[-1]
+
+
 def test_work_that_runs_at_once_gives_the_same_bits(tiny, monkeypatch):
     late = logits(tiny("qwen35moe"), moe_cache_mib=0.7)[0]
     monkeypatch.setenv("CUDA_ON_CPU", "exact,eager")

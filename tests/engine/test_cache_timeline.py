@@ -10,6 +10,7 @@ from support.probe import Probe, random_tokens
 
 from devtools.synthetic import write_model
 from devtools.timeline import take_timeline
+from llamahybrid import DraftConfig
 from llamahybrid._native import devices
 
 N_LAYERS = 4
@@ -170,3 +171,24 @@ def test_the_shared_expert_is_queued_before_the_cpu_starts(tiny, emulate):
         names = [name for name, _ in llm.nodes]
     for layer in range(N_LAYERS):
         assert names.index(f"ffn_shexp_gated-{layer}") < names.index(f"ffn_moe_misses-{layer}")
+
+
+def test_the_next_layers_states_are_gathered_before_the_cpu_starts(tiny, emulate):
+    emulate()
+    with Probe(tiny("qwen35moe"), watch="nothing", moe_cache_mib=0.7) as llm:
+        llm.decode([1])
+    assert ops_between(llm.nodes, "ffn_shexp_gated-0", "ffn_moe_misses-0").count("GET_ROWS") == 2
+
+
+def test_no_input_of_a_token_or_a_draft_is_waited_for(tiny, emulate, load):
+    emulate(timeline=1)
+    draft = DraftConfig("mtp", n_max=2, adaptive=False, mtp_min_output_tokens=None)
+    tokens = load("mtp", draft=draft, moe_cache_mib=0.7).generate([1, 2, 3], temp=0)
+    list(itertools.islice(tokens, 4))
+    take_timeline()
+    list(itertools.islice(tokens, 4))
+    timeline = take_timeline()
+    blocking = {wait["start_ns"] for wait in lane(timeline, "wait") if wait["label"] == "copy"}
+    for name in ("input_embed", "inp_pos", "mtp_h_input"):
+        copies = lane(timeline, "to-device", name)
+        assert copies and not blocking & {copy["start_ns"] for copy in copies}

@@ -2,15 +2,16 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import signal
 import threading
-from itertools import islice
+from itertools import groupby, islice
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
-from support.fixtures import IN_PASSES, PASS_CACHE_MIB, write_lora
+from support.fixtures import IN_PASSES, PASS_CACHE_MIB, ROOMY, write_lora
 from support.probe import EXACT, Probe, pass_facts, random_tokens, relative_error
 
 from devtools.synthetic import Shape, write_model
@@ -96,6 +97,33 @@ def test_a_batch_that_is_too_long_for_one_pass_takes_several(tiny, emulate):
     emulate(order="mixed")
     found, n_passes = run(**IN_PASSES)
     assert n_passes > 1 and relative_error(found, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("architecture", "n_ctx", "n_tokens", "n_passes"),
+    [
+        ("qwen35moe", 6144, 6144, 2),
+        ("qwen35moe", 32768, 4096, 1),
+        ("gpt-oss", 32768, 2048, 1),  # which has two masks
+    ],
+)
+def test_a_batch_takes_the_fewest_passes_and_each_has_ubatches_to_hide_its_uploads(
+    architecture, n_ctx, n_tokens, n_passes, emulate, tmp_path
+):
+    shape = dataclasses.replace(ROOMY, architecture=architecture, mtp_blocks=0)
+    write_model(path := tmp_path / "m.gguf", shape)
+    emulate(timeline=1, skip_prompts=1)
+    sizes = {"n_ctx": n_ctx, "n_batch": n_tokens, "n_ubatch": 128, "moe_cache_mib": 140}
+    with Probe(path, **sizes, flash_attn=True) as llm:
+        take_timeline()
+        llm.decode(random_tokens(n_tokens), prompt=True)
+    routings = [e for e in take_timeline() if e["lane"] == "to-host" and "topk" in e["label"]]
+    passes = [
+        [each["bytes"] // (4 * shape.n_used) for each in ubatches]
+        for label, ubatches in groupby(routings, lambda each: each["label"])
+        if "topk-0" in label
+    ]
+    assert list(map(sum, passes)) == [n_tokens / n_passes] * n_passes and min(map(len, passes)) >= 4
 
 
 def test_each_expert_crosses_once_and_the_vram_comes_back(tiny, emulate):

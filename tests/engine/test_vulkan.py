@@ -38,6 +38,10 @@ def logits(**placement):
 found, n_passes = logits(**fixtures.IN_PASSES)
 print(relative_error(found, logits(n_gpu_layers=0, op_offload=False)[0]), n_passes)
 """
+KV_LOAN = """
+import json, sys, compare_with_cpu
+print(json.dumps(compare_with_cpu.compare_kv_loan(sys.argv[1])))
+"""
 LIST_DEVICES = "import ctypes, os; ctypes.CDLL(os.environ['GGML_BACKEND_PATH']).ggml_backend_init()"
 VULKAN = {
     "GGML_BACKEND_PATH": str(ROOT / "build/vulkan/bin/libggml-vulkan.so"),
@@ -76,6 +80,14 @@ def test_prompts_that_run_layer_by_layer_give_the_logits_of_the_cpu(tiny):
     assert result.returncode == 0, result.stderr
     error, n_passes = map(float, result.stdout.split())
     assert error < 1e-4 and n_passes == 2
+
+
+def test_experts_in_the_kv_cache_give_way_to_the_text(tmp_path):
+    environment = os.environ | VULKAN | FULL_PRECISION | {"PYTHONPATH": str(ROOT / "scripts")}
+    result = run_python(KV_LOAN, tmp_path, env=environment, cwd=ROOT / "tests")
+    assert result.returncode == 0, result.stderr
+    row = json.loads(result.stdout)
+    assert row["hybrid"] < 5e-3 and row["slots"] > 0
 
 
 def test_cooperative_matrices_give_the_logits_of_the_cpu(tiny):

@@ -86,7 +86,9 @@ def test_the_engine_names_the_mismatch_and_leaves_the_file(fault, content, tiny,
 def test_the_highest_scores_fill_the_cache(tiny, emulate, tmp_path):
     (path := tmp_path / "a.moeprof").write_bytes((SAMPLES / "v1.moeprof").read_bytes())
     emulate()
-    with Probe(tiny("qwen3moe"), moe_cache_mib=0.7, moe_cache_profile=path) as llm:
+    with Probe(
+        tiny("qwen3moe"), moe_cache_mib=0.7, moe_cache_profile=path, flash_attn=False
+    ) as llm:
         stats = llm.cache_stats()
     assert [layer.resident for layer in stats.layers] == [0, 0, stats.slots - 16, 16]
 

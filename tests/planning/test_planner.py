@@ -222,7 +222,7 @@ def test_planning_for_a_described_machine_reads_no_weights(tmp_path):
     result = run_python(PEAK_OF_A_COMMAND, *LLAMAHYBRID, "plan", "-m", path, *flags)
     report = json.loads(result.stdout)
     assert int(result.stderr.split()[-1]) < 1.5 * 2**20  # KiB; the probe's experts are most of it
-    assert report["placement"] == "hybrid" and 2500 < report["settings"]["moe_cache_mib"] < 4500
+    assert report["placement"] == "hybrid" and 4000 < report["settings"]["moe_cache_mib"] < 5000
 
 
 def test_prompts_get_a_large_batch_and_pinned_experts_where_there_is_room(

@@ -17,6 +17,7 @@ public:
     DeviceStore(const Layout & layout, int gpu, int max_tokens, bool dry_run, RamCache * ram);
 
     ggml_backend_t backend() const { return gpu_.backend; }
+    ggml_backend_buffer_type_t buft() const { return gpu_.buft; }
 
     // What the device reads in place of this expert matrix, bias or scale; null if there is nothing.
     ggml_tensor * stand_in(const ggml_tensor * host) const;

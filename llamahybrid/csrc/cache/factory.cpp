@@ -10,7 +10,7 @@
 
 namespace lh {
 
-llama_moe_cache_ptr make_moe_cache(const llama_model & model, const llama_cparams & cparams,
+llama_moe_cache_ptr make_moe_cache(const llama_model & model, const llama_cparams & cparams, llama_memory_i * memory,
                                    const std::vector<ggml_backend_t> & backends,
                                    const std::vector<ggml_backend_buffer_type_t> & bufts) {
     const lh_options options = options_of(model);
@@ -24,7 +24,7 @@ llama_moe_cache_ptr make_moe_cache(const llama_model & model, const llama_cparam
             gpus.push_back({ backends[i], bufts[i] });
         }
     }
-    return std::make_unique<HybridCache>(model, cparams, std::move(gpus), options);
+    return std::make_unique<HybridCache>(model, cparams, memory, std::move(gpus), options);
 }
 
 llama_moe_cache_ptr make_cpu_experts(const llama_model & model, const llama_cparams & cparams) {

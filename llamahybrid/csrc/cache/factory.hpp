@@ -4,10 +4,12 @@
 
 struct llama_cparams;
 
+struct llama_memory_i;
+
 namespace lh {
 
 // The hybrid cache if the model's options ask for it, else llama.cpp's own.
-llama_moe_cache_ptr make_moe_cache(const llama_model & model, const llama_cparams & cparams,
+llama_moe_cache_ptr make_moe_cache(const llama_model & model, const llama_cparams & cparams, llama_memory_i * memory,
                                    const std::vector<ggml_backend_t> & backends,
                                    const std::vector<ggml_backend_buffer_type_t> & bufts);
 

@@ -28,18 +28,22 @@ double flops_of_a_layer(const llama_model & model) {
 
 } // namespace
 
-HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const lh_options & options) :
+HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparams, llama_memory_i * memory, std::vector<Gpu> gpus, const lh_options & options) :
     dry_run_(model.no_alloc()),
     frozen_(options.moe_cache_upload_mib == 0),
     rates_(options.prefill_rates),
     last_layer_(int(model.hparams.n_layer()) - 1),
     layer_flops_(flops_of_a_layer(model)),
     layout_(plan_layout(model, std::move(gpus), cparams.moe_cache_size)),
+    kv_(*this, layout_, frozen_ ? nullptr : memory),
     policy_(int(layout_.layers.size()), layout_.n_expert, layout_.pools, options.moe_cache_upload_mib * (1 << 20)),
     ram_(RamCache::of(model, cparams, policy_)),
     stores_(layout_.gpus.size()) {
     // llama.cpp reserves its buffers for a batch that is rounded up to a multiple of the sequences.
     const int largest_batch = int((cparams.n_ubatch + cparams.n_seq_max - 1) / cparams.n_seq_max * cparams.n_seq_max);
+    if (!dry_run_) {
+        kv_.move_out();
+    }
     for (int index = 0; index < int(layout_.layers.size()); ++index) {
         layers_.push_back(std::make_unique<Layer>());
         layers_.back()->cache = this;
@@ -51,7 +55,7 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
             layer.on_disk = ram_ && ram_->layer_of(experts) == index;
             // The cache uploads for itself, so the batch at which ggml would (GGML_OP_OFFLOAD_MIN_BATCH) does not matter.
             layer.takes_uploads = device_takes(INT32_MAX) && !frozen_;
-            layer.offloads_prefill = layer.takes_uploads && layout_.pools[layout_.layers[index].pool].n_slots >= layout_.n_slots_for_prefill();
+            layer.offloads_prefill = layer.takes_uploads && layout_.n_own_slots(layout_.layers[index].pool) >= layout_.n_slots_for_prefill();
             // Otherwise llama.cpp's own staging takes a large batch, unless it would read the mapping.
             const bool staged = !layer.offloads_prefill && !layer.on_disk && device_takes(LH_OFFLOAD_BATCH);
             layer.max_tokens = staged ? LH_OFFLOAD_BATCH - 1 : largest_batch;
@@ -61,6 +65,7 @@ HybridCache::HybridCache(const llama_model & model, const llama_cparams & cparam
     if (dry_run_) {
         return;
     }
+    kv_.move_in();
     for (const Pool & pool : layout_.pools) {
         LLAMA_LOG_INFO("hybrid cache: %d slots of %.2f MiB for %zu layers on %s (%.1f%% of their experts)\n", pool.n_slots,
                        double(pool.expert_bytes) / (1 << 20), pool.layers.size(), ggml_backend_name(layers_[pool.layers[0]]->store->backend()),
@@ -126,6 +131,7 @@ void HybridCache::begin_ubatch(const llama_ubatch & ubatch, uint32_t n_outputs) 
     for (const auto & layer : layers_) {
         layer->routed.clear();
     }
+    last_counts_ = {};
 }
 
 bool HybridCache::end_ubatch() {
@@ -213,7 +219,9 @@ void HybridCache::Layer::count(const MissOp::Operand & ids) {
     const size_t first = routed.size();
     note_routing(ids);
     for (size_t i = first; i < routed.size(); ++i) {
-        ++(slots[routed[i]] == NO_SLOT ? counts.misses : counts.hits);
+        for (LayerCounts * each : { &counts, &cache->last_counts_ }) {
+            ++(slots[routed[i]] == NO_SLOT ? each->misses : each->hits);
+        }
     }
 }
 
@@ -282,6 +290,7 @@ std::map<ggml_backend_buffer_type_t, size_t> HybridCache::memory_breakdown() con
     for (const auto & store : stores_) {
         if (store) {
             store->add_memory(total);
+            total[store->buft()] -= kv_.bytes_on(store->buft()); // which the KV cache reports
         }
     }
     return total;
@@ -293,8 +302,8 @@ llama_moe_cache::totals HybridCache::get_totals() const {
         sum.hits += layer->counts.hits;
         sum.misses += layer->counts.misses;
     }
-    for (const Pool & pool : layout_.pools) {
-        sum.slots += pool.n_slots;
+    for (int pool = 0; pool < int(layout_.pools.size()); ++pool) {
+        sum.slots += policy_.n_usable_slots(pool);
     }
     for (const auto & [buft, bytes] : memory_breakdown()) {
         sum.device_bytes += bytes;

@@ -1,9 +1,11 @@
 // The hybrid expert cache: the device computes the experts it holds while the CPU computes the rest.
-// hybrid_cache.cpp has what happens at each batch, layer_graph.cpp what a layer's graph looks like, and lending.cpp its part in a pass.
+// hybrid_cache.cpp has what happens at each batch, layer_graph.cpp what a layer's graph looks like,
+// graph_order.cpp the order of its nodes, and lending.cpp how it lends its slots.
 #pragma once
 
 #include "cache/cpu_experts.hpp"
 #include "cache/device_store.hpp"
+#include "cache/kv_in_slots.hpp"
 #include "cache/profile_keeper.hpp"
 #include "graph/host_steps.hpp"
 #include "policy/prefill_split.hpp"
@@ -19,9 +21,9 @@ struct LayerCounts {
     uint64_t misses = 0;
 };
 
-class HybridCache : public CpuExperts {
+class HybridCache : public CpuExperts, public SlotLender {
 public:
-    HybridCache(const llama_model & model, const llama_cparams & cparams, std::vector<Gpu> gpus, const lh_options & options);
+    HybridCache(const llama_model & model, const llama_cparams & cparams, llama_memory_i * memory, std::vector<Gpu> gpus, const lh_options & options);
     ~HybridCache() override;
 
     ggml_tensor * build_whole_layer(const llm_graph_context & g, const llama_moe_cache_layer & layer, ggml_tensor * ids) const override;
@@ -42,14 +44,20 @@ public:
     RamCache * ram_cache() const override { return ram_.get(); }
     int n_layers() const { return int(layers_.size()); }
     LayerCounts counts(int layer) const { return layers_[layer]->counts; }
+    LayerCounts last_counts() const { return last_counts_; } // of all the layers, in the last ubatch
     int n_resident(int layer) const;
     std::string why_idle() const; // empty if the graphs built so far use the cache
+
+    void finish_uploads() override;
+    void withdraw(int pool, const std::vector<int> & slots) override;
+    void restore(int pool, const std::vector<int> & slots) override;
+    void write_maps() override;
+    ggml_tensor * bank(int pool, size_t part) const override;
 
     // What a pass needs: see prefill/pass.hpp. The GPUs' maps are out of date until it ends.
     bool gains_by_passes() const override;
     void begin_pass(int n_tokens, int n_outputs) override;
     void end_pass() override;
-    void lend(int pool, int n_slots);
     void upload(ExpertId id, const std::vector<ggml_tensor *> & banks, int slot);
     bool can_serve(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * ids) const;
     ExpertWeights describe(const llm_graph_context & g, const llama_moe_cache_layer & from, ggml_tensor * hits) const;
@@ -105,6 +113,7 @@ private:
     int last_layer_;
     double layer_flops_; // for one token
     Layout layout_;
+    KvInSlots kv_;
     Policy policy_;
     std::unique_ptr<RamCache> ram_;
     std::vector<std::unique_ptr<DeviceStore>> stores_; // by GPU; null where it caches nothing
@@ -112,6 +121,7 @@ private:
     std::unordered_map<const ggml_tensor *, Layer *> layer_of_;
     std::unique_ptr<ProfileKeeper> profile_;
     uint64_t uploaded_bytes_ = 0;
+    LayerCounts last_counts_;
 };
 
 } // namespace lh

@@ -11,9 +11,6 @@
 #include "llama-graph.h"
 #include "llama-model.h"
 
-#include <algorithm>
-#include <unordered_set>
-
 namespace lh {
 
 namespace {
@@ -35,28 +32,6 @@ ggml_tensor * look_up_slots(ggml_context * ctx, ggml_tensor * map, int layer, gg
     columns->ne[3] = n_tokens;
     columns->nb[3] = 0;
     return ggml_get_rows(ctx, columns, ggml_view_3d(ctx, ids, 1, n_used, n_tokens, ids->nb[0], ids->nb[1], 0));
-}
-
-bool is_miss_op(const ggml_tensor * node) {
-    return node->op == GGML_OP_CUSTOM && (node->flags & SENT_WITHOUT_WAITING);
-}
-
-// Each of the graph's inputs would otherwise drain the stream. One that is read only before the last
-// of the CPU's ops has arrived when that op starts, long before the next batch overwrites it.
-void send_inputs_without_waiting(ggml_tensor ** nodes, int n_nodes) {
-    int last_wait = n_nodes - 1;
-    while (last_wait >= 0 && !is_miss_op(nodes[last_wait])) {
-        --last_wait;
-    }
-    for (int i = 0; i < n_nodes && last_wait >= 0; ++i) {
-        for (ggml_tensor * src : nodes[i]->src) {
-            ggml_tensor * base = src && src->view_src ? src->view_src : src;
-            if (base && (base->flags & GGML_TENSOR_FLAG_INPUT)) {
-                ggml_set_output(base); // so that its memory is not reused
-                src->flags = i < last_wait ? src->flags | SENT_WITHOUT_WAITING : src->flags & ~SENT_WITHOUT_WAITING;
-            }
-        }
-    }
 }
 
 } // namespace
@@ -171,36 +146,6 @@ ggml_tensor * HybridCache::add_misses(const llm_graph_context & g, const llama_m
     ggml_tensor * sum = ggml_add(g.ctx0, hits, layer.misses ? layer.misses : build_misses(layer, g, from, ids));
     ggml_backend_sched_set_tensor_backend(g.sched, sum, layer.store->backend());
     return sum;
-}
-
-// Models build their shared expert after the routed ones, which would leave it waiting for the CPU.
-// So the CPU's op, and what follows from it alone, moves down to where another branch joins it.
-void HybridCache::order_graph(ggml_cgraph * graph) const {
-    ggml_tensor ** nodes = ggml_graph_nodes(graph);
-    const int n_nodes = ggml_graph_n_nodes(graph);
-    for (int start = 0; start < n_nodes; ++start) {
-        if (!is_miss_op(nodes[start])) {
-            continue;
-        }
-        std::unordered_set<const ggml_tensor *> delayed = { nodes[start] }, passed;
-        const auto reads = [](const ggml_tensor * node, const auto & set) {
-            return std::any_of(std::begin(node->src), std::end(node->src), [&](const ggml_tensor * src) { return set.count(src) > 0; });
-        };
-        int end = start + 1;
-        for (; end < n_nodes; ++end) {
-            const ggml_tensor * node = nodes[end];
-            const bool follows = reads(node, delayed);
-            const bool writes_in_place = node->view_src && node->op != GGML_OP_VIEW && node->op != GGML_OP_RESHAPE;
-            const bool starts_next_layer = (node->flags & STARTS_SPLIT) || node->op == GGML_OP_MUL_MAT;
-            if (writes_in_place || (follows ? !passed.empty() || starts_next_layer : (node->flags & STARTS_SPLIT) != 0)) {
-                break;
-            }
-            (follows ? delayed : passed).insert(node);
-        }
-        std::stable_partition(nodes + start, nodes + end, [&](const ggml_tensor * node) { return passed.count(node) > 0; });
-        start = end - 1;
-    }
-    send_inputs_without_waiting(nodes, n_nodes);
 }
 
 } // namespace lh

@@ -172,6 +172,26 @@ Layout plan_layout(const llama_model & model, std::vector<Gpu> gpus, size_t budg
     return layout;
 }
 
+int Layout::largest_pool(int gpu) const {
+    const auto size = [&](int pool) { return n_own_slots(pool) * pools[pool].expert_bytes; };
+    int largest = -1;
+    for (int pool = 0; pool < int(pools.size()); ++pool) {
+        if (gpu_of_pool[pool] == gpu && (largest < 0 || size(pool) > size(largest))) {
+            largest = pool;
+        }
+    }
+    return largest;
+}
+
+bool Layout::is_overread(int pool) const {
+    return std::any_of(parts_of(pool).begin(), parts_of(pool).end(), lh::is_overread);
+}
+
+bool is_overread(const ggml_tensor * experts) {
+    constexpr int64_t CUDA_ROW_PADDING = 512;
+    return ggml_is_quantized(experts->type) && experts->ne[0] % CUDA_ROW_PADDING != 0;
+}
+
 // The ids are a view of all the experts, sorted.
 size_t Layout::operand_pack_bytes(int layer) const {
     constexpr size_t MAX_TOKENS = 8; // beyond these, two more copies do not show

@@ -31,11 +31,18 @@ struct Layout {
     // a token, and one more, because CUDA's quantised matmul reads past the last expert.
     int n_addressable_slots(int pool) const { return pools[pool].n_slots + n_used; }
     int n_allocated_slots(int pool) const { return n_addressable_slots(pool) + 1; }
-    // With fewer, a pool would leave too much of a prompt to the CPU.
     size_t operand_pack_bytes(int layer) const; // see operand_pack.hpp
+    // With fewer, a pool would leave too much of a prompt to the CPU.
     int n_slots_for_prefill() const { return (n_expert + 1) / 2; }
     int gpu_of_layer(int layer) const { return gpu_of_pool[layers[layer].pool]; }
+    const std::vector<ggml_tensor *> & parts_of(int pool) const { return layers[pools[pool].layers[0]].parts; }
+    int n_own_slots(int pool) const { return pools[pool].n_slots - pools[pool].n_shared_slots; }
+    int largest_pool(int gpu) const; // by its own slots; -1 if the GPU has none
+    bool is_overread(int pool) const;
 };
+
+// Whether a GPU's kernels read past the end of such a matrix, into the next slot. That slot may then hold no stray bytes.
+bool is_overread(const ggml_tensor * experts);
 
 // Throws, saying why, when the cache cannot work. A dry run may get a layout without pools.
 Layout plan_layout(const llama_model & model, std::vector<Gpu> gpus, size_t budget);

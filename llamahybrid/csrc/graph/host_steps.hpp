@@ -23,23 +23,23 @@ protected:
     ~HostSteps() = default;
 };
 
-inline HostSteps * host_steps_of(const ggml_cgraph & split) {
-    if (split.n_nodes == 0 || !(split.nodes[0]->flags & HAS_HOST_STEPS)) {
+inline HostSteps * host_steps_of(const ggml_tensor * op) {
+    if (!(op->flags & HAS_HOST_STEPS)) {
         return nullptr;
     }
     ggml_custom_op_params params;
-    std::memcpy(&params, split.nodes[0]->op_params, sizeof(params));
+    std::memcpy(&params, op->op_params, sizeof(params));
     return static_cast<HostSteps *>(params.userdata);
 }
 
 inline void take_step(const ggml_cgraph & split, void (HostSteps::*step)(ggml_tensor *)) {
-    if (HostSteps * steps = host_steps_of(split)) {
+    if (HostSteps * steps = split.n_nodes > 0 ? host_steps_of(split.nodes[0]) : nullptr) {
         (steps->*step)(split.nodes[0]);
     }
 }
 
 inline bool finish_if_all_hit(const ggml_cgraph & split) {
-    HostSteps * steps = split.n_nodes == 1 ? host_steps_of(split) : nullptr;
+    HostSteps * steps = split.n_nodes == 1 ? host_steps_of(split.nodes[0]) : nullptr;
     return steps && steps->finish_if_all_hit(split.nodes[0]);
 }
 

@@ -14,6 +14,8 @@ namespace lh {
 
 namespace {
 
+constexpr int VACANT = -1, WITHDRAWN = -2;
+
 constexpr float DECAY = 0.99f;
 constexpr float FORGOTTEN = 1e-6f; // flushed to zero long before it is a slow subnormal
 
@@ -37,10 +39,10 @@ Policy::Policy(int n_layer, int n_expert, std::vector<Pool> pools, double bytes_
     pool_of_(n_layer, -1),
     scores_(size_t(n_layer) * n_expert),
     slot_of_(scores_.size(), NO_SLOT),
-    n_lent_(pools_.size()),
     counted_(n_layer) {
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
-        tenants_.emplace_back(pools_[pool].n_slots, -1);
+        tenants_.emplace_back(pools_[pool].n_slots, VACANT);
+        largest_expert_ = std::max(largest_expert_, double(pools_[pool].expert_bytes));
         for (int layer : pools_[pool].layers) {
             pool_of_[layer] = int(pool);
         }
@@ -58,7 +60,7 @@ std::vector<Swap> Policy::fill() {
         int slot = 0;
         for (const int layer : pools_[pool].layers) {
             for (const int expert : absent(layer)) {
-                while (slot < pools_[pool].n_slots && tenants_[pool][slot] >= 0) {
+                while (slot < pools_[pool].n_slots && tenants_[pool][slot] != VACANT) {
                     ++slot;
                 }
                 if (slot < pools_[pool].n_slots) {
@@ -84,7 +86,7 @@ std::vector<Swap> Policy::begin_batch(int n_tokens, int n_outputs) {
     return in_prompt_ ? std::vector<Swap>() : swap_in(std::move(missed), credit_, tuning_.margin);
 }
 
-// To refill all that a pass has borrowed at once would hold the reply up.
+// To refill all the restored slots at once would hold the reply up.
 std::vector<Swap> Policy::warm_up() {
     if (refill_bytes_ == 0) {
         return swap_in_best(tuning_.margin);
@@ -126,9 +128,7 @@ std::vector<Swap> Policy::end_batch() {
         warm_up_pending_ = warms_up && ends_prompt_; // so that the first token does not wait for it
         return warms_up && !ends_prompt_ ? swap_in_best(MID_PROMPT_MARGIN) : std::vector<Swap>();
     }
-    size_t largest = 0;
     for (const Pool & pool : pools_) {
-        largest = std::max(largest, pool.expert_bytes);
         for (int layer : pool.layers) {
             if (!counted_[layer]) { // it bypasses the cache, so its slots should go to others
                 decay(layer, DECAY);
@@ -137,7 +137,7 @@ std::vector<Swap> Policy::end_batch() {
     }
     // Credit is saved up only as far as an expert larger than the budget needs it.
     const double earned = bytes_per_token_ * n_tokens_;
-    credit_ = std::min(credit_ + earned, std::max(earned, double(largest)));
+    credit_ = std::min(credit_ + earned, std::max(earned, largest_expert_));
     return {};
 }
 
@@ -152,9 +152,9 @@ std::vector<Swap> Policy::claim_coldest(int layer, const std::vector<int> & expe
     const std::vector<int> & tenants = tenants_[pool_of_[layer]];
     std::vector<std::pair<float, int>> coldest; // score and slot
     for (int slot = 0; slot < int(tenants.size()); ++slot) {
-        if (const int tenant = tenants[slot]; tenant < 0) {
+        if (const int tenant = tenants[slot]; tenant == VACANT) {
             coldest.emplace_back(-1.0f, slot);
-        } else if (const int owner = expert_at(tenant).layer; owner != layer && owner != running_layer) {
+        } else if (const int owner = expert_at(tenant).layer; tenant != WITHDRAWN && owner != layer && owner != running_layer) {
             coldest.emplace_back(scores_[tenant], slot);
         }
     }
@@ -181,37 +181,51 @@ std::vector<Swap> Policy::displace(int layer, const std::vector<int> & experts, 
     return swaps;
 }
 
-std::vector<std::pair<int, int>> Policy::lend(int pool, int n_slots) {
+std::vector<std::pair<int, int>> Policy::withdraw(int pool, const std::vector<int> & slots) {
     std::vector<int> & tenants = tenants_[pool], ranked;
     std::copy_if(tenants.begin(), tenants.end(), std::back_inserter(ranked), [](int tenant) { return tenant >= 0; });
     std::sort(ranked.begin(), ranked.end(), [&](int a, int b) { return scores_[a] != scores_[b] ? scores_[a] > scores_[b] : a < b; });
-    for (; ranked.size() > tenants.size() - n_slots; ranked.pop_back()) {
-        tenants[std::exchange(slot_of_[ranked.back()], NO_SLOT)] = -1;
+    for (const size_t n_left = n_usable_slots(pool) - slots.size(); ranked.size() > n_left; ranked.pop_back()) {
+        tenants[std::exchange(slot_of_[ranked.back()], NO_SLOT)] = VACANT;
     }
-    std::vector<std::pair<int, int>> moves;
-    for (int from = 0, to = n_slots; from < n_slots; ++from) {
-        if (tenants[from] >= 0) {
-            to = int(std::find(tenants.begin() + to, tenants.end(), -1) - tenants.begin());
-            slot_of_[tenants[from]] = to;
-            std::swap(tenants[from], tenants[to]);
-            moves.emplace_back(from, to);
+    std::vector<int> leaving;
+    for (const int slot : slots) {
+        if (const int tenant = std::exchange(tenants[slot], WITHDRAWN); tenant != VACANT) {
+            leaving.push_back(tenant);
         }
     }
-    n_lent_[pool] = n_slots;
+    std::vector<std::pair<int, int>> moves;
+    auto vacancy = tenants.begin();
+    for (const int tenant : leaving) {
+        *(vacancy = std::find(vacancy, tenants.end(), VACANT)) = tenant;
+        const int to = int(vacancy - tenants.begin());
+        moves.emplace_back(std::exchange(slot_of_[tenant], to), to);
+    }
     return moves;
+}
+
+void Policy::restore(int pool, const std::vector<int> & slots, double refill_bytes) {
+    for (const int slot : slots) {
+        tenants_[pool][slot] = VACANT;
+        refill_bytes_ = std::max(refill_bytes, 2 * largest_expert_);
+    }
+}
+
+int Policy::n_usable_slots(int pool) const {
+    return pools_[pool].n_slots - int(std::count(tenants_[pool].begin(), tenants_[pool].end(), WITHDRAWN));
 }
 
 // No more than the layer's share of the slots, as the later layers would only take the rest away again.
 std::vector<Swap> Policy::keep_best(int layer, const int32_t * at_hand) {
     const int pool = pool_of_[layer];
     std::vector<std::pair<float, int>> coldest; // the score to beat, and the slot
-    for (int slot = n_lent_[pool]; slot < pools_[pool].n_slots; ++slot) {
-        if (const int tenant = tenants_[pool][slot]; tenant < 0 || expert_at(tenant).layer <= layer) {
+    for (int slot = 0; slot < pools_[pool].n_slots; ++slot) {
+        if (const int tenant = tenants_[pool][slot]; tenant == VACANT || (tenant != WITHDRAWN && expert_at(tenant).layer <= layer)) {
             coldest.emplace_back(tenant < 0 || scores_[tenant] == 0 ? 0.0f : scores_[tenant] + tuning_.margin, slot);
         }
     }
     std::sort(coldest.begin(), coldest.end());
-    const size_t n_layers = pools_[pool].layers.size(), share = (pools_[pool].n_slots - n_lent_[pool] + n_layers - 1) / n_layers;
+    const size_t n_layers = pools_[pool].layers.size(), share = (n_usable_slots(pool) + n_layers - 1) / n_layers;
     size_t n_kept = 0;
     for (const int expert : absent(layer)) {
         if (at_hand[expert] != NO_SLOT && n_kept < std::min(share, coldest.size()) && score({ layer, expert }) > coldest[n_kept].first) {
@@ -221,12 +235,7 @@ std::vector<Swap> Policy::keep_best(int layer, const int32_t * at_hand) {
     return commit();
 }
 
-void Policy::end_pass(double refill_bytes) {
-    if (std::any_of(n_lent_.begin(), n_lent_.end(), [](int count) { return count > 0; })) {
-        const auto smaller = [](const Pool & a, const Pool & b) { return a.expert_bytes < b.expert_bytes; };
-        refill_bytes_ = std::max(refill_bytes, 2.0 * double(std::max_element(pools_.begin(), pools_.end(), smaller)->expert_bytes));
-    }
-    std::fill(n_lent_.begin(), n_lent_.end(), 0);
+void Policy::end_pass() {
     in_prompt_ = !ends_prompt_;
     warm_up_pending_ = bytes_per_token_ > 0 && ends_prompt_;
 }
@@ -282,7 +291,7 @@ std::vector<Swap> Policy::swap_in(std::vector<int> candidates, double & credit, 
         for (int slot = 0; slot < pools_[pool].n_slots; ++slot) {
             const int tenant = tenants_[pool][slot];
             const float score = tenant < 0 || scores_[tenant] == 0 ? FREE : scores_[tenant];
-            if (score + margin < scores_[candidates.front()]) {
+            if (tenant != WITHDRAWN && score + margin < scores_[candidates.front()]) {
                 coldest[pool].emplace_back(score, slot);
             }
         }

@@ -16,6 +16,7 @@ struct Pool {
     std::vector<int> layers;
     int n_slots = 0;
     size_t expert_bytes = 0;
+    int n_shared_slots = 0; // the last ones, which the KV cache takes as it fills
 };
 
 struct PolicyTuning {
@@ -55,19 +56,22 @@ public:
     // The same, when a pool of few layers has no more to give: they take the slots of their own layer's
     // experts that the batch uses less than half as often. `experts` descends by `n_uses`.
     std::vector<Swap> displace(int layer, const std::vector<int> & experts, const std::vector<int> & n_uses);
-    // For a pass, which borrows a pool's first slots. The pool's coldest experts leave, and the others move out of those slots.
-    // Returns the moves, as slots from and to. This and keep_best take effect at once.
-    std::vector<std::pair<int, int>> lend(int pool, int n_slots);
-    // The layer's best among those that are `at_hand` take the places of colder experts, of layers that the pass has left.
+    // For memory that a pass or the KV cache needs. The pool's coldest experts leave, and the others move out of these slots.
+    // Returns the moves, as slots from and to. This and the next two take effect at once.
+    std::vector<std::pair<int, int>> withdraw(int pool, const std::vector<int> & slots);
+    // They are refilled once the prompt has ended, with so many bytes for each batch.
+    void restore(int pool, const std::vector<int> & slots, double refill_bytes);
+    // In a pass, the layer's best among those that are `at_hand` take the places of colder experts, of layers that the pass has left.
     std::vector<Swap> keep_best(int layer, const int32_t * at_hand);
-    // Ends the batch too. The lent slots are refilled once the prompt has ended, with so many bytes for each batch.
-    void end_pass(double refill_bytes);
+    // In place of end_batch().
+    void end_pass();
 
     // The layer's experts that have no slot, highest score first.
     std::vector<int> absent(int layer) const;
 
     // The slot of each expert of the layer, or NO_SLOT.
     const int32_t * slots_of(int layer) const { return &slot_of_[index({ layer, 0 })]; }
+    int n_usable_slots(int pool) const;
     bool in_prompt() const { return in_prompt_; }
     float score(ExpertId id) const { return scores_[index(id)]; }
     const std::vector<float> & scores() const { return scores_; }
@@ -84,18 +88,18 @@ private:
     int n_expert_;
     std::vector<Pool> pools_;
     double bytes_per_token_;
+    double largest_expert_ = 0;
     PolicyTuning tuning_;
 
     std::vector<int> pool_of_; // by layer; -1 where not cached
     std::vector<float> scores_;
     std::vector<int32_t> slot_of_;
-    std::vector<std::vector<int>> tenants_; // by pool and slot: an expert's index, or -1
-    std::vector<int> n_lent_;               // by pool
+    std::vector<std::vector<int>> tenants_; // by pool and slot: an expert's index, VACANT or WITHDRAWN
     std::vector<Swap> uploading_;
     std::vector<int> missed_;
     std::vector<bool> counted_; // by layer, in this batch
     double credit_ = 0;         // bytes that may be uploaded
-    double refill_bytes_ = 0;   // for each batch, until the slots that were lent are in use again
+    double refill_bytes_ = 0;   // for each batch, until the restored slots are in use again
     int n_tokens_ = 0;
     bool in_prompt_ = false;
     bool starts_prompt_ = false;

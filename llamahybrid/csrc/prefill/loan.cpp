@@ -1,30 +1,24 @@
 #include "prefill/loan.hpp"
 
 #include <algorithm>
+#include <numeric>
 
 namespace lh {
 
-bool is_overread(const ggml_tensor * experts) {
-    constexpr int64_t CUDA_ROW_PADDING = 512;
-    return ggml_is_quantized(experts->type) && experts->ne[0] % CUDA_ROW_PADDING != 0;
-}
-
-Loan::Loan(HybridCache & cache, int gpu) : cache_(cache), store_(*cache.store(gpu)) {
-    const Layout & layout = cache.layout();
-    const auto size = [&](int pool) { return layout.pools[pool].n_slots * layout.pools[pool].expert_bytes; };
-    for (int pool = 0; pool < int(layout.pools.size()); ++pool) {
-        if (layout.gpu_of_pool[pool] == gpu && (pool_ < 0 || size(pool) > size(pool_))) {
-            pool_ = pool;
-        }
-    }
-    for (const ggml_tensor * part : layout.layers[layout.pools[pool_].layers[0]].parts) {
-        banks_.push_back(store_.bank(part));
+Loan::Loan(HybridCache & cache, int gpu) : cache_(cache), pool_(cache.layout().largest_pool(gpu)) {
+    for (size_t part = 0; part < cache.layout().parts_of(pool_).size(); ++part) {
+        banks_.push_back(cache.bank(pool_, part));
     }
 }
 
 size_t Loan::most_bytes() const {
-    const Pool & pool = cache_.layout().pools[pool_];
-    return pool.n_slots * pool.expert_bytes;
+    return cache_.layout().n_own_slots(pool_) * cache_.layout().pools[pool_].expert_bytes;
+}
+
+std::vector<int> Loan::slots() const {
+    std::vector<int> slots(n_slots_);
+    std::iota(slots.begin(), slots.end(), 0);
+    return slots;
 }
 
 std::optional<std::vector<std::pair<size_t, size_t>>> Loan::pack(const std::vector<Region *> & regions, int n_slots) const {
@@ -47,14 +41,15 @@ std::optional<std::vector<std::pair<size_t, size_t>>> Loan::pack(const std::vect
 
 bool Loan::take(std::vector<Region *> regions) {
     std::stable_sort(regions.begin(), regions.end(), [](const Region * a, const Region * b) { return a->size > b->size; });
-    const int most = cache_.layout().pools[pool_].n_slots;
+    const int most = cache_.layout().n_own_slots(pool_);
     int n_slots = 0;
     while (!pack(regions, n_slots)) {
         if (++n_slots > most) {
             return false;
         }
     }
-    cache_.lend(pool_, n_slots_ = n_slots);
+    n_slots_ = n_slots;
+    cache_.withdraw(pool_, slots());
     for (const ggml_tensor * bank : banks_) { // the same memory, but a backend must not take it for weights
         buffers_.push_back(*bank->buffer);
         buffers_.back().usage = GGML_BACKEND_BUFFER_USAGE_COMPUTE;
@@ -74,6 +69,7 @@ void Loan::give_back() {
             ggml_backend_tensor_memset(bank, 0, 0, n_slots_ * bank->nb[2]);
         }
     }
+    cache_.restore(pool_, slots());
     n_slots_ = 0;
 }
 

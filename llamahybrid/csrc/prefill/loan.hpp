@@ -25,17 +25,14 @@ public:
     void give_back();
 
 private:
+    std::vector<int> slots() const;
     // Each region's bank and offset.
     std::optional<std::vector<std::pair<size_t, size_t>>> pack(const std::vector<Region *> & regions, int n_slots) const;
 
     HybridCache & cache_;
-    DeviceStore & store_;
-    int pool_ = -1, n_slots_ = 0;
+    int pool_, n_slots_ = 0;
     std::vector<ggml_tensor *> banks_; // one for each of an expert's matrices
     std::deque<ggml_backend_buffer> buffers_;
 };
-
-// Whether a GPU's kernels read past the end of such a matrix, into the next slot. That slot may then hold no stray bytes.
-bool is_overread(const ggml_tensor * experts);
 
 } // namespace lh

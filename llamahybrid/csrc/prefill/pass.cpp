@@ -11,7 +11,6 @@ namespace lh {
 
 namespace {
 
-constexpr size_t MOST_UBATCHES = 32;
 constexpr double PACKED_SHARE = 0.85;       // of a pool, that regions of any sizes can fill
 constexpr double LEAST_CARRIED_SHARE = 0.2; // of a pool, even if the experts in transit must then make do with less
 
@@ -48,6 +47,16 @@ size_t PassContext::most_host_bytes() const {
     return size_t(experts.ram_cache() ? 256 : 768) << 20;
 }
 
+Room PassContext::room_on(int backend) const {
+    const std::map<int, int> of_backend = gpus();
+    if (!of_backend.count(backend)) {
+        return { double(most_host_bytes()), double(most_host_bytes()) };
+    }
+    const int gpu = of_backend.at(backend);
+    const double pool = double(Loan(*cache, gpu).most_bytes());
+    return { pool * PACKED_SHARE - double(Transit(*cache, gpu).bytes_for(cache->layout().n_expert)), pool * LEAST_CARRIED_SHARE };
+}
+
 Pass::Pass(const PassContext & context) : context_(context), gpus_(context.gpus()) {
     for (const auto & [backend, gpu] : gpus_) {
         loans_.try_emplace(gpu, *context.cache, gpu);
@@ -79,13 +88,8 @@ size_t Pass::lent_bytes() const {
 
 bool Pass::has_room_for(const llama_ubatch & ubatch) const {
     const auto fits = [&](const std::pair<const int, size_t> & carried) {
-        double room = double(context_.most_host_bytes());
-        if (const auto found = gpus_.find(carried.first); found != gpus_.end()) {
-            const double pool = double(loans_.at(found->second).most_bytes());
-            const size_t others = bytes_of(scratch_.at(carried.first)) + transits_.at(found->second).bytes_for(context_.cache->layout().n_expert);
-            room = std::max(pool * PACKED_SHARE - double(others), pool * LEAST_CARRIED_SHARE);
-        }
-        return double(carried.second) / n_tokens_ * (n_tokens_ + ubatch.n_tokens) <= room;
+        const size_t scratch = gpus_.count(carried.first) ? bytes_of(scratch_.at(carried.first)) : 0;
+        return context_.room_on(carried.first).holds(double(scratch), double(carried.second) / n_tokens_ * (n_tokens_ + ubatch.n_tokens));
     };
     return ubatches_.size() < MOST_UBATCHES && std::all_of(carried_bytes_.begin(), carried_bytes_.end(), fits);
 }

@@ -9,6 +9,7 @@
 #include "llama-batch.h"
 #include "prefill/loan.hpp"
 #include "prefill/misses.hpp"
+#include "prefill/room.hpp"
 #include "prefill/state_copy.hpp"
 
 struct llama_memory_context_i;
@@ -27,10 +28,13 @@ struct PassContext {
 
     std::map<int, int> gpus() const; // the cache's, by the scheduler's backend
     size_t most_host_bytes() const;  // that the ubatches of a pass may carry
+    Room room_on(int backend) const;
 };
 
 class Pass {
 public:
+    static constexpr size_t MOST_UBATCHES = 32;
+
     explicit Pass(const PassContext & context);
     // Waits for the GPUs, and gives the cache its VRAM back.
     ~Pass();

@@ -47,7 +47,7 @@ class Passes::Batch final : public BatchInPasses {
 public:
     Batch(Passes & owner, llama_memory_context_ptr memory, const llama_batch_allocr & batch, const Splitting & splitting) :
         owner_(owner), ctx_(owner.ctx_), context_(owner.pass_context()), memory_(std::move(memory)), checkpoints_(splitting.checkpoints),
-        n_tokens_(int(batch.get_n_tokens())), undo_(ctx_, batch) {}
+        n_tokens_(int(batch.get_n_tokens())), pass_size_(int(splitting.pass_size)), undo_(ctx_, batch) {}
 
     bool apply() override { return true; }
     llama_memory_status get_status() const override { return LLAMA_MEMORY_STATUS_SUCCESS; }
@@ -110,7 +110,7 @@ private:
                 throw std::runtime_error("failed to apply memory context");
             }
             pass_->add(ubatches_.emplace_back(memory_->get_ubatch()), *memory_, checkpoints_);
-        } while (memory_->next() && pass_->has_room_for(memory_->get_ubatch()));
+        } while (memory_->next() && pass_->n_tokens() < pass_size_ && pass_->has_room_for(memory_->get_ubatch()));
         pass_->start();
         ++owner_.n_passes_;
         owner_.lent_bytes_ = pass_->lent_bytes();
@@ -121,7 +121,7 @@ private:
     const PassContext context_;
     const llama_memory_context_ptr memory_;
     const std::map<int, std::set<int>> checkpoints_;
-    const int n_tokens_;
+    const int n_tokens_, pass_size_;
     Undo undo_;
     std::deque<llama_ubatch> ubatches_; // of the pass; llama_decode still reads one after a failure
     std::optional<Pass> pass_;
@@ -186,10 +186,12 @@ std::optional<Passes::Sizes> Passes::measure(const llama_memory_context_i * full
     // A sliding window, for one, is sized for the context's own ubatches. And without a GPU, larger ones would only take more RAM.
     const ContextMemory memory(&ctx_);
     const bool takes_any_size = !gpus.empty() && memory.has_blocks() && !(memory.needs_checkpoints() && llama_model_n_swa(&ctx_.model) > 0);
-    Sizes sizes = { double(takes_any_size ? std::max(LARGEST_UBATCH, params.n_ubatch) : params.n_ubatch), 0, 0 };
+    Sizes sizes = { double(takes_any_size ? std::max(LARGEST_UBATCH, params.n_ubatch) : params.n_ubatch), 0, 0, {} };
     double host_carried = 0, host_scratch = 0; // for a token
     for (const auto & [backend, chunks] : scratch) {
         const double shared = double(bytes_of(chunks)) / ubatch.n_tokens, carried = double(graph.placement().carried()[backend].size) / ubatch.n_tokens;
+        const double masks = double(graph.placement().mask_bytes(backend, params.n_ctx_seq)) / ubatch.n_tokens;
+        sizes.needs.push_back({ context.room_on(backend), shared, carried, masks });
         if (const auto found = gpus.find(backend); found != gpus.end()) {
             const double pool = double(Loan(*context.cache, found->second).most_bytes());
             if (double(transits.at(found->second).bytes_for(context.cache->layout().n_slots_for_prefill())) > pool * TRANSIT_SHARE) {
@@ -219,6 +221,23 @@ lh_pass_facts Passes::facts() const {
 uint32_t Passes::outputs_to_reserve(uint32_t n_tokens) const {
     const uint32_t usual = lh::outputs_to_reserve(ctx_.moe_cache.get(), ctx_.cparams, n_tokens);
     return lends() ? std::min(usual, std::max<uint32_t>(LH_OFFLOAD_BATCH, ctx_.cparams.n_seq_max)) : usual;
+}
+
+// A batch that ends with so many cells in use takes the fewest passes that fit, and equal ones, as a short pass waits for its uploads.
+uint32_t Passes::pass_size(uint32_t n_tokens, uint32_t n_outputs, uint32_t n_cells) const {
+    const llama_cparams & params = ctx_.cparams;
+    for (uint32_t n_passes = 1;; ++n_passes) {
+        const uint32_t size = divide_up(n_tokens, n_passes), n_ubatch = ubatch_size(size, n_outputs);
+        const double mean_cells = n_cells - (double(size) - n_ubatch) / 2; // of the last pass, whose masks are the largest
+        const double fullness = std::min(1.0, mean_cells / params.n_ctx_seq);
+        const auto fits = [&](const Need & need) {
+            const double scratch = need.scratch * (params.flash_attn ? 1 : fullness); // otherwise most of it is attention's scores
+            return need.room.holds(scratch * n_ubatch, (need.carried - need.masks * (1 - fullness)) * size);
+        };
+        if (size <= n_ubatch || (size <= Pass::MOST_UBATCHES * n_ubatch && std::all_of(sizes_->needs.begin(), sizes_->needs.end(), fits))) {
+            return size;
+        }
+    }
 }
 
 uint32_t Passes::ubatch_size(uint32_t n_tokens, uint32_t n_outputs) const {
@@ -257,11 +276,12 @@ Passes::Splitting Passes::splitting_of(const llama_batch_allocr & batch) {
     if (n_tokens <= params.n_ubatch && checkpoints.empty() && n_outputs <= outputs_to_reserve(n_tokens)) {
         return { false, params.n_ubatch, {}, UbatchCuts({}) };
     }
-    const uint32_t n_ubatch = ubatch_size(n_tokens, n_outputs);
+    const uint32_t n_cells = *std::max_element(tokens.pos, tokens.pos + n_tokens) + 1;
+    const uint32_t n_in_pass = pass_size(n_tokens, n_outputs, n_cells), n_ubatch = ubatch_size(n_in_pass, n_outputs);
     if (counts.size() == 1) {
         even_out(is_last, n_ubatch);
     }
-    return { true, n_ubatch, std::move(checkpoints), UbatchCuts(std::move(is_last)) };
+    return { true, n_ubatch, std::move(checkpoints), UbatchCuts(std::move(is_last)), n_in_pass };
 }
 
 llama_memory_context_ptr Passes::take_over(llama_memory_context_ptr memory, const llama_batch_allocr & batch, const Splitting & splitting) {

@@ -5,11 +5,13 @@
 #include "ggml-cpp.h"
 #include "llama-memory.h"
 #include "llamahybrid.h"
+#include "prefill/room.hpp"
 
 #include <map>
 #include <memory>
 #include <optional>
 #include <set>
+#include <vector>
 
 class llama_batch_allocr;
 class llm_graph_result;
@@ -36,6 +38,7 @@ public:
         uint32_t n_ubatch;
         std::map<int, std::set<int>> checkpoints;
         UbatchCuts cuts;
+        uint32_t pass_size = 0; // a pass ends sooner if it runs out of room
     };
 
     explicit Passes(llama_context & ctx) : ctx_(ctx) {}
@@ -57,15 +60,21 @@ public:
 
 private:
     class Batch;
+    struct Need {
+        Room room;
+        double scratch, carried, masks; // for a token at the end of a full context; it carries the masks too
+    };
     struct Sizes {
         double most_tokens;      // that the cache can lend a ubatch the buffers for
         double tokens_per_logit; // whose buffers take as much as one token's logits
         size_t host_bytes;
+        std::vector<Need> needs; // of each backend
     };
 
     bool lends() const { return sizes_ && sizes_->tokens_per_logit > 0; }
     PassContext pass_context();
     std::optional<Sizes> measure(const llama_memory_context_i * full_memory);
+    uint32_t pass_size(uint32_t n_tokens, uint32_t n_outputs, uint32_t n_cells) const;
     uint32_t ubatch_size(uint32_t n_tokens, uint32_t n_outputs) const;
     void use_batch_threads();
 

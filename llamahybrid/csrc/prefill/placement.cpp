@@ -6,6 +6,7 @@
 #include "graph/split_graph.hpp"
 
 #include <algorithm>
+#include <iterator>
 #include <stdexcept>
 #include <unordered_set>
 
@@ -141,15 +142,23 @@ void Placement::find_lives(ggml_backend_sched_t sched, const std::vector<Exchang
     }
 }
 
+bool Placement::is_carried(const ggml_tensor * tensor) const {
+    const auto found = lives_.find(tensor);
+    return found != lives_.end() && ((tensor->flags & GGML_TENSOR_FLAG_INPUT) || segment_of(found->second.first) != segment_of(found->second.last));
+}
+
+size_t Placement::mask_bytes(int backend, int64_t n_cells) const {
+    size_t bytes = 0;
+    for (const ggml_tensor * tensor : tensors_) {
+        bytes += tensor->ne[0] == n_cells && is_carried(tensor) && lives_.at(tensor).backend == backend ? ggml_nbytes(tensor) : 0;
+    }
+    return bytes;
+}
+
 // Each takes the first gap that is free for all its life, so that a layer's residual takes the place of an earlier one's.
 void Placement::place_carried(ggml_backend_sched_t sched) {
     std::vector<ggml_tensor *> carried;
-    for (ggml_tensor * tensor : tensors_) {
-        const auto found = lives_.find(tensor);
-        if (found != lives_.end() && ((tensor->flags & GGML_TENSOR_FLAG_INPUT) || segment_of(found->second.first) != segment_of(found->second.last))) {
-            carried.push_back(tensor);
-        }
-    }
+    std::copy_if(tensors_.begin(), tensors_.end(), std::back_inserter(carried), [&](const ggml_tensor * tensor) { return is_carried(tensor); });
     std::stable_sort(carried.begin(), carried.end(), [&](const ggml_tensor * a, const ggml_tensor * b) { return lives_.at(a).first < lives_.at(b).first; });
 
     struct Taken {

@@ -36,6 +36,8 @@ public:
     void bind();
 
     std::map<int, Region> & carried() { return carried_; } // by backend
+    // Of that, the bytes that grow with the context: tensors with a column for each of its cells.
+    size_t mask_bytes(int backend, int64_t n_cells) const;
 
     // For the tensors that outlive the graph, such as a layer's KV cache.
     int last_segment_using(const ggml_tensor * state) const;
@@ -57,6 +59,7 @@ private:
     };
 
     int segment_of(int node) const;
+    bool is_carried(const ggml_tensor * tensor) const;
     void use(ggml_tensor * tensor, int node);
     void find_lives(ggml_backend_sched_t sched, const std::vector<Exchanged> & exchanged);
     void place_carried(ggml_backend_sched_t sched);

@@ -110,27 +110,34 @@ private:
 
 } // namespace
 
+llama_kv_cache * full_attention_cache(llama_memory_i & memory) {
+    if (auto * windowed = exactly<llama_kv_cache_iswa>(memory)) {
+        return windowed->get_base();
+    }
+    if (auto * hybrid = exactly<llama_memory_hybrid>(memory)) {
+        return hybrid->get_mem_attn();
+    }
+    auto * hybrid_windowed = exactly<llama_memory_hybrid_iswa>(memory);
+    return hybrid_windowed ? hybrid_windowed->get_mem_attn()->get_base() : exactly<llama_kv_cache>(memory);
+}
+
 ContextMemory::ContextMemory(llama_context * ctx) : ctx_(ctx) {
     const llama_model * model = llama_get_model(ctx);
     llama_memory_i & memory = *llama_get_memory(ctx);
     window_ = llama_model_n_swa(model);
     is_recurrent_ = llama_model_is_recurrent(model) || llama_model_is_hybrid(model);
     needs_checkpoints_ = is_recurrent_ || window_ > 0;
-    if (auto * plain = exactly<llama_kv_cache>(memory)) {
-        caches_ = { plain };
+    if (llama_kv_cache * full = full_attention_cache(memory)) {
+        caches_ = { full };
+    }
+    has_blocks_ = !caches_.empty() || exactly<llama_memory_recurrent>(memory);
+    if (exactly<llama_kv_cache>(memory)) {
         needs_checkpoints_ = is_recurrent_ = false; // as in a hybrid model's MTP block
     } else if (auto * windowed = exactly<llama_kv_cache_iswa>(memory)) {
-        caches_ = { windowed->get_base() };
         needs_checkpoints_ = windowed->get_swa()->get_size() < windowed->get_base()->get_size();
         if (!needs_checkpoints_) {
             caches_.push_back(windowed->get_swa());
         }
-    } else if (auto * hybrid = exactly<llama_memory_hybrid>(memory)) {
-        caches_ = { hybrid->get_mem_attn() };
-    } else if (auto * hybrid_windowed = exactly<llama_memory_hybrid_iswa>(memory)) {
-        caches_ = { hybrid_windowed->get_mem_attn()->get_base() };
-    } else {
-        has_blocks_ = exactly<llama_memory_recurrent>(memory) != nullptr;
     }
 }
 

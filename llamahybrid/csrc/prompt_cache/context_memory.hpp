@@ -7,8 +7,12 @@
 
 class llama_kv_cache;
 struct llama_context;
+struct llama_memory_i;
 
 namespace lh {
+
+// Of the layers that attend to the whole text. Null if there is none, or if the memory is of a kind that we do not know.
+llama_kv_cache * full_attention_cache(llama_memory_i & memory);
 
 class ContextMemory {
 public:
