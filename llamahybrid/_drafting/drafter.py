@@ -46,15 +46,18 @@ class Proposer:
         return np.append(self.sequence.tokens[: self.sequence.length].clip(0), np.intc(token))
 
 
-class Ngram(Proposer):
+def ngram_draft(
+    sequence: TokenSequence, token: int, length: int, *, only_if_sure: bool
+) -> list[int]:
     """Continues as the text did after the longest earlier match of its end."""
+    tokens, draft = ffi.from_buffer("int32_t[]", sequence.tokens), ffi.new("int32_t[]", length)
+    count = lib.lh_draft_ngram(tokens, sequence.length, token, length, only_if_sure, draft)
+    return list(draft[0:count])
 
+
+class Ngram(Proposer):
     def propose(self, source: Source, token: int, length: int) -> list[int]:
-        tokens = ffi.from_buffer("int32_t[]", self.sequence.tokens)
-        draft = ffi.new("int32_t[]", length)
-        return list(
-            draft[0 : lib.lh_draft_ngram(tokens, self.sequence.length, token, length, draft)]
-        )
+        return ngram_draft(self.sequence, token, length, only_if_sure=False)
 
 
 class DraftModel(Proposer):

@@ -16,5 +16,5 @@ class Lengths:
     def choose(self, n_left: int, min_output: int) -> int:
         return int(lib.lh_choose_length(self._pointer, n_left, min_output))
 
-    def record(self, asked: int, accepted: Sequence[int], seconds: float) -> None:
-        lib.lh_record_step(self._pointer, asked, list(accepted), len(accepted), seconds)
+    def record(self, asked: int, accepted: Sequence[int], seconds: float, miss_rate: float) -> None:
+        lib.lh_record_step(self._pointer, asked, list(accepted), len(accepted), seconds, miss_rate)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llamahybrid._drafting import features
-from llamahybrid._drafting.drafter import Proposer
+from llamahybrid._drafting.drafter import Proposer, ngram_draft
 from llamahybrid._drafting.length import Lengths
 from llamahybrid._drafting.loaded import LoadedDrafter
 from llamahybrid._drafting.source import Source
@@ -81,6 +81,7 @@ class Speculator:
         self._lengths: dict[object, Lengths] = {}
         self._drafts: dict[Request, _Draft] = {}  # of the last step
         self._seconds: float | None = None
+        self._miss_rate = 0.0
 
     def follow(self, sequence: TokenSequence) -> None:
         if self._own:
@@ -117,15 +118,17 @@ class Speculator:
         draft: list[int] = []
         if n_asked := self._lengths[key].choose(request.n_left, features.min_output(config)):
             drafter.configure(config)
-            proposed = drafter.on(sequence).propose(source, int(request.tokens[-1]), n_asked)
-            n_vocab = sequence.runner.n_vocab
+            token, n_vocab = int(request.tokens[-1]), sequence.runner.n_vocab
+            if source.has_weights and config.adaptive:
+                draft = ngram_draft(sequence, token, n_asked, only_if_sure=True)
+            proposed = draft or drafter.on(sequence).propose(source, token, n_asked)
             draft = list(itertools.takewhile(lambda each: 0 <= each < n_vocab, proposed))
         self._drafts[request] = _Draft(self._lengths[key], n_asked, len(draft))
         self.counter.add_draft(len(draft))
         return draft
 
-    def verified(self, seconds: float | None) -> None:
-        self._seconds = seconds
+    def verified(self, seconds: float | None, miss_rate: float) -> None:
+        self._seconds, self._miss_rate = seconds, miss_rate
 
     def accepted(self, request: Request) -> None:
         if (draft := self._drafts.get(request)) and draft.n_accepted < draft.n_drafted:
@@ -142,4 +145,4 @@ class Speculator:
                 counts += [draft.n_accepted] * bool(draft.n_drafted)
         if seconds is not None and len(accepted) == 1:  # a mixed step tells the cost of neither
             [((lengths, n_asked), counts)] = accepted.items()
-            lengths.record(n_asked, counts, seconds)
+            lengths.record(n_asked, counts, seconds, self._miss_rate)

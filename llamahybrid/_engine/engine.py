@@ -40,8 +40,8 @@ class Drafter(Protocol):
 
     def propose(self, requests: Sequence[Request], longest: int) -> list[list[int]]: ...
 
-    def verified(self, seconds: float | None) -> None:
-        """The time of the whole step, or None if it did other work too."""
+    def verified(self, seconds: float | None, miss_rate: float) -> None:
+        """`seconds` are those of the whole step, or None if it did other work too."""
 
     def accepted(self, request: Request) -> None: ...
 
@@ -144,7 +144,8 @@ class Engine:
             drawn |= self._draw(list(batch))
             started = devices.now()
         if tokens:
-            self._drafter.verified(None if prompts else seconds)
+            miss_rate = lib.lh_last_miss_rate(self.runner.pointer)
+            self._drafter.verified(None if prompts else seconds, miss_rate)
         at_images = (each for each in prefilling if each not in prompts and _is_at_image(each))
         if reader := next(at_images, None):  # one a step, as others wait for it
             drawn |= self._read_image(reader, tokens)

@@ -204,6 +204,9 @@ struct lh_layer_totals {
     uint64_t resident;
 };
 
+// The share of the last ubatch's experts that the hybrid cache did not hold. 0 without one.
+LLAMA_API double lh_last_miss_rate(struct llama_context * ctx);
+
 // All zero without a cache. These two may be called while another thread decodes.
 LLAMA_API struct lh_cache_totals lh_get_cache_totals(struct llama_context * ctx);
 
@@ -306,14 +309,15 @@ LLAMA_API int lh_read_choices(struct lh_head * head, int32_t * tokens);
 LLAMA_API int32_t lh_choice_of(struct llama_context * ctx, int32_t sequence);
 
 // Fills `draft` with `length` tokens to follow `tokens` and `token`, or with none, and says how many.
-LLAMA_API int lh_draft_ngram(const int32_t * tokens, int n_tokens, int32_t token, int length, int32_t * draft);
+// `only_if_sure` asks for so long a match that it is worth saving a neural drafter's steps.
+LLAMA_API int lh_draft_ngram(const int32_t * tokens, int n_tokens, int32_t token, int length, bool only_if_sure, int32_t * draft);
 
 // See draft/lengths.hpp.
 struct lh_lengths;
 LLAMA_API struct lh_lengths * lh_new_lengths(int longest, int first);
 LLAMA_API void lh_free_lengths(struct lh_lengths * lengths);
 LLAMA_API int lh_choose_length(const struct lh_lengths * lengths, int n_left, int min_output);
-LLAMA_API void lh_record_step(struct lh_lengths * lengths, int asked, const int * accepted, int n_drafts, double seconds);
+LLAMA_API void lh_record_step(struct lh_lengths * lengths, int asked, const int * accepted, int n_drafts, double seconds, double miss_rate);
 
 // Routing
 

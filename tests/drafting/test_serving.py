@@ -11,7 +11,7 @@ from support import drafters
 from support.probe import random_tokens
 from support.processes import LLAMAHYBRID, complete, http_server, metrics, run_command
 
-from llamahybrid import DraftConfig
+from llamahybrid import DraftConfig, LlamaGrammar
 from llamahybrid._cli import draft_flags, server_command, server_flags
 from llamahybrid._drafting.source import identify
 from llamahybrid._formats.gguf_facts import read_facts
@@ -146,3 +146,18 @@ def test_a_model_placed_by_hand_drafts_only_when_asked(tiny):
         return command[command.index("--spec-type") + 1]
 
     assert (kind(), kind("--drafter", "auto")) == ("none", "draft-mtp")
+
+
+@pytest.mark.parametrize("adaptive", [True, False])
+def test_text_that_repeats_is_drafted_without_the_drafters_steps(adaptive, pair, load):
+    """The block has random weights, so only the n-grams can be right."""
+    (model, source), verse = pair("mtp"), "klmnopq"
+    draft, grammar = DraftConfig(source, adaptive=adaptive), f'root ::= "{verse * 9}"'
+    llm = load(model, draft=draft)
+    reply = llm(verse * 4, max_tokens=56, grammar=LlamaGrammar.from_string(grammar))
+    with serving(model, draft, "--metrics") as url:
+        served = complete(url, prompt=verse * 4, n_predict=56, grammar=grammar)
+        counts, stats = metrics(url), llm.draft_stats()
+    assert reply["choices"][0]["text"] == served["content"] == verse * 8
+    for accepted, drafted in [(stats.accepted, stats.drafted), (counts[ACCEPTED], counts[DRAFTED])]:
+        assert accepted == drafted > 0 if adaptive else accepted < drafted / 4

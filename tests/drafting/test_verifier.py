@@ -154,7 +154,7 @@ def simulate(chooser, acceptance, growth, n_steps, seed=0):
         lengths.append(length := chooser.choose(999, 0))
         accepted = min(length, rng.geometric(1 - acceptance) - 1)
         cost = (1 + growth * length) * rng.uniform(0.95, 1.05)
-        chooser.record(length, [accepted] * bool(length), cost)
+        chooser.record(length, [accepted] * bool(length), cost, 0)
         tokens, seconds = tokens + accepted + 1, seconds + cost
     return tokens / seconds, np.count_nonzero(np.diff(lengths))
 
@@ -171,3 +171,26 @@ def test_the_chosen_length_earns_nearly_what_the_best_fixed_one_does(acceptance,
 def test_drafting_starts_again_when_it_begins_to_pay():
     simulate(chooser := Lengths(3, 2), 0, 0.3, 500)
     assert simulate(chooser, 0.85, 0.3, 3000)[0] > 1.4
+
+
+def test_a_length_is_not_blamed_for_a_cold_cache_or_a_new_graph():
+    """Drafts pay at any miss rate, but the plain steps on trial meet a warmer cache."""
+    chooser, lengths = Lengths(1, 1), []
+    for step in range(60):
+        lengths.append(length := chooser.choose(999, 0))
+        miss_rate = max(0.1, 1 - 0.1 * step)
+        is_new = len(lengths) < 3 or len(set(lengths[-3:])) > 1
+        seconds = 1 + 0.2 * length + (1 + length) * miss_rate + 0.5 * is_new
+        chooser.record(length, [1] * bool(length), seconds, miss_rate)
+    assert lengths[6:12] == [0] * 6 and all(lengths[12:])
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_drafter_that_is_never_right_is_given_up_whatever_the_clock_says(seed):
+    """Another program slows the machine in spells, so plain steps may seem the slower ones."""
+    chooser, n_drafted = Lengths(3, 2), 0
+    slowdowns = np.random.default_rng(seed).lognormal(sigma=1, size=50).repeat(8)
+    for slowdown in slowdowns:
+        n_drafted += (length := chooser.choose(999, 0))
+        chooser.record(length, [0] * bool(length), slowdown * (1 + 0.1 * length), 0)
+    assert 0 < n_drafted < len(slowdowns) / 4

@@ -122,6 +122,12 @@ const char * lh_why_cache_is_idle(llama_context * ctx) {
     return reason.c_str();
 }
 
+double lh_last_miss_rate(llama_context * ctx) {
+    const auto * cache = dynamic_cast<const lh::HybridCache *>(ctx->get_moe_cache());
+    const lh::LayerCounts last = cache ? cache->last_counts() : lh::LayerCounts{};
+    return last.misses > 0 ? double(last.misses) / double(last.hits + last.misses) : 0;
+}
+
 lh_cache_totals lh_get_cache_totals(llama_context * ctx) {
     if (!ctx->get_moe_cache()) {
         return {};

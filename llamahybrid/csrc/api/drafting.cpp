@@ -63,6 +63,6 @@ int lh_choose_length(const lh_lengths * lengths, int n_left, int min_output) {
     return lengths->choose(n_left, min_output);
 }
 
-void lh_record_step(lh_lengths * lengths, int asked, const int * accepted, int n_drafts, double seconds) {
-    lengths->record(asked, accepted, n_drafts, seconds);
+void lh_record_step(lh_lengths * lengths, int asked, const int * accepted, int n_drafts, double seconds, double miss_rate) {
+    lengths->record(asked, accepted, n_drafts, seconds, miss_rate);
 }

@@ -1,10 +1,12 @@
 #include "draft/head.hpp"
 
 #include "cpu/picked_rows.hpp"
+#include "graph/early_inputs.hpp"
 #include "llama-batch.h"
 #include "llama-context.h"
 #include "llama-graph.h"
 #include "llama-model.h"
+#include "llamahybrid.h"
 
 #include <cstring>
 #include <stdexcept>
@@ -79,10 +81,14 @@ void lh_head::replace_logits(llm_graph_context & graph) {
     const int64_t n_states = states->ne[1], first = every_row_ ? 0 : n_states - 1;
     const auto rows = [&](int64_t from, int64_t to) { return ggml_view_2d(graph.ctx0, states, states->ne[0], to - from, states->nb[1], from * states->nb[1]); };
     if (n_searched_ == 0 || n_states - first > MOST_SEARCHES) {
-        return add(ggml_argmax(graph.ctx0, ggml_mul_mat(graph.ctx0, weights_, rows(first, n_states))));
+        add(ggml_argmax(graph.ctx0, ggml_mul_mat(graph.ctx0, weights_, rows(first, n_states))));
+    } else {
+        for (int64_t row = first; row < n_states; ++row) {
+            add(best_in_clusters(graph.ctx0, rows(row, row + 1)));
+        }
     }
-    for (int64_t row = first; row < n_states; ++row) {
-        add(best_in_clusters(graph.ctx0, rows(row, row + 1)));
+    if (graph.n_tokens < LH_OFFLOAD_BATCH) { // collect() waits for it all
+        lh::send_inputs_without_waiting(graph.gf, ggml_graph_n_nodes(graph.gf));
     }
 }
 

@@ -2,15 +2,19 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 namespace {
 
 constexpr int LADDER[] = { 0, 1, 2, 3, 4, 5, 7, 11, 15, 23, 30 };
 constexpr int HOLD = 48, TRIAL = 6;    // steps; every change of length rebuilds the graph
+constexpr int SETTLING = 2;            // steps after that, which a GPU launches kernel by kernel
 constexpr int GIVE_UP = 4;             // wrong drafts in a row end a trial, and three times as many end a hold
 constexpr double TRIAL_SHARE = 0.008;  // of the time, may be lost to trials
 constexpr double MARGIN = 1.03;        // a change must promise this much
 constexpr double MEMORY = 0.985;       // of the acceptance counts, by step
+constexpr double LATELY_RIGHT = 0.5;   // what is left of one accepted draft after about a hold
+constexpr double MISS_MEMORY = 0.85;   // of the miss rate, by step
 constexpr double PRIOR_ACCEPTANCE = 0.6, PRIOR_WEIGHT = 2;
 constexpr double GUESSED_GROWTH = 0.3; // of a step's cost with each drafted token, until it is measured
 
@@ -26,21 +30,33 @@ int lh_lengths::choose(int n_left, int min_output) const {
     return n_left < min_output - 1 ? 0 : std::max(0, std::min(length_, n_left - 1));
 }
 
-void lh_lengths::record(int asked, const int * accepted, int n_drafts, double seconds) {
-    if (!adaptive_ || (asked != 0 && asked != length_)) {
-        return;
-    }
-    const int length = n_drafts > 0 ? asked : 0, rank = age_rank(length);
-    if (rank < 0) {
+void lh_lengths::note_time(int length, Step step) {
+    if (const int rank = age_rank(length); rank < 0) {
         timings_.push_back({ length, {} });
     } else {
         std::rotate(timings_.begin() + rank, timings_.begin() + rank + 1, timings_.end());
     }
-    std::deque<double> & recent = timings_.back().seconds;
-    recent.push_back(seconds);
-    if (recent.size() > 2 * TRIAL) {
-        recent.pop_front();
+    Timing & timing = timings_.back();
+    const bool is_settled = n_since_change_ >= SETTLING;
+    n_since_change_ += !is_settled;
+    if (is_settled && !std::exchange(timing.is_settled, true)) {
+        timing.steps.clear();
     }
+    if (is_settled == timing.is_settled) {
+        timing.steps.push_back(step);
+    }
+    if (timing.steps.size() > 2 * TRIAL) {
+        timing.steps.pop_front();
+    }
+    miss_rate_ = MISS_MEMORY * miss_rate_.value_or(step.miss_rate) + (1 - MISS_MEMORY) * step.miss_rate;
+}
+
+void lh_lengths::record(int asked, const int * accepted, int n_drafts, double seconds, double miss_rate) {
+    if (!adaptive_ || (asked != 0 && asked != length_)) {
+        return;
+    }
+    const int length = n_drafts > 0 ? asked : 0;
+    note_time(length, { seconds, miss_rate });
     credit_ = std::min(credit_ + seconds * TRIAL_SHARE, seconds);
 
     double mean_accepted = 0;
@@ -65,7 +81,11 @@ void lh_lengths::record(int asked, const int * accepted, int n_drafts, double se
 }
 
 void lh_lengths::choose_again() {
-    if (best_ > 0 || on_trial_) { // plain steps teach nothing about drafts
+    // Wrong drafts cannot pay, even if the plain steps met a busier machine and seem slower.
+    const bool is_useless = !drafted_.empty() && drafted_[0] > GIVE_UP && accepted_[0] < LATELY_RIGHT;
+    if (is_useless) {
+        best_ = 0;
+    } else if (best_ > 0 || on_trial_) { // plain steps teach nothing about drafts
         double to_beat = rate(best_) * MARGIN;
         for (const int length : neighbours()) {
             if (rate(length) > to_beat) {
@@ -76,13 +96,15 @@ void lh_lengths::choose_again() {
     if (on_trial_) {
         credit_ -= std::max(0.0, trial_seconds_ - trial_tokens_ / rate(best_));
     }
-    length_ = best_;
+    const int before = std::exchange(length_, best_);
+    const bool must_hold = is_useless && on_trial_;
     on_trial_ = age_rank(best_) < 0;
-    if (const auto other = on_trial_ ? std::nullopt : worth_trying()) {
+    if (const auto other = on_trial_ || must_hold ? std::nullopt : worth_trying()) {
         length_ = *other;
         on_trial_ = true;
         fade(best_ > 0 ? 1 : 0.5);
     }
+    n_since_change_ = length_ == before ? n_since_change_ : 0;
     steps_left_ = on_trial_ ? TRIAL : HOLD;
     trial_seconds_ = trial_tokens_ = n_wrong_ = 0;
 }
@@ -135,12 +157,33 @@ double lh_lengths::rate(int length) const {
 double lh_lengths::cost(int length) const {
     const Timing & nearest = *std::min_element(timings_.begin(), timings_.end(),
         [&](const Timing & a, const Timing & b) { return std::abs(a.length - length) < std::abs(b.length - length); });
-    std::vector<double> sorted(nearest.seconds.begin(), nearest.seconds.end());
+    const double slope = seconds_of_misses() * (1 + nearest.length);
+    std::vector<double> sorted;
+    for (const Step & step : nearest.steps) {
+        sorted.push_back(step.seconds + slope * (*miss_rate_ - step.miss_rate));
+    }
     std::sort(sorted.begin(), sorted.end());
-    const double limit = 1.5 * (sorted[(sorted.size() - 1) / 2] + sorted[sorted.size() / 2]) / 2; // stalls and rebuilds
+    const double limit = 1.5 * (sorted[(sorted.size() - 1) / 2] + sorted[sorted.size() / 2]) / 2; // stalls
     double mean = 0;
     for (const double seconds : sorted) {
         mean += std::min(seconds, limit) / double(sorted.size());
     }
     return std::max(mean, 1e-9) * (1 + GUESSED_GROWTH * length) / (1 + GUESSED_GROWTH * nearest.length);
+}
+
+// For a token that misses every expert: the least-squares slope among steps of equal length.
+double lh_lengths::seconds_of_misses() const {
+    double covariance = 0, variance = 0;
+    for (const Timing & timing : timings_) {
+        double mean = 0;
+        for (const Step & step : timing.steps) {
+            mean += step.miss_rate / double(timing.steps.size());
+        }
+        for (const Step & step : timing.steps) {
+            const double misses = (step.miss_rate - mean) * (1 + timing.length) * timing.is_settled;
+            covariance += misses * step.seconds;
+            variance += misses * misses;
+        }
+    }
+    return variance > 1e-6 ? std::max(0.0, covariance / variance) : 0;
 }

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-int lh_draft_ngram(const int32_t * tokens, int n_tokens, int32_t token, int length, int32_t * draft) {
+int lh_draft_ngram(const int32_t * tokens, int n_tokens, int32_t token, int length, bool only_if_sure, int32_t * draft) {
     constexpr int SHORTEST_MATCH = 3, LONGEST_MATCH = 16, ENOUGH_FOR_ANY_DRAFT = 6;
     int best_end = 0, longest = 0;
     for (int end = n_tokens - 1; end >= 0 && longest < LONGEST_MATCH; --end) {
@@ -16,7 +16,7 @@ int lh_draft_ngram(const int32_t * tokens, int n_tokens, int32_t token, int leng
             longest = matched;
         }
     }
-    if (longest < std::clamp(length, SHORTEST_MATCH, ENOUGH_FOR_ANY_DRAFT)) {
+    if (longest < (only_if_sure ? LONGEST_MATCH : std::clamp(length, SHORTEST_MATCH, ENOUGH_FOR_ANY_DRAFT))) {
         return 0;
     }
     // A match that runs into the present repeats, which also keeps the batch's size steady.

@@ -23,6 +23,8 @@ bool ServerDrafting::attach(llama_context * drafter, common_params & all_params)
     if (!flags_.enabled || !drafter) {
         return true;
     }
+    params.ngram_simple.lh_before_drafter = flags_.first_length >= 0;
+    params.ngram_simple.size_m = uint16_t(longest_);
     if (std::any_of(params.types.begin(), params.types.end(), drafts_whole_blocks) || params.draft.p_min > 0 || params.draft.probabilistic) { // these read the logits
         if (!flags_.lora.empty()) {
             LOG_ERR("--drafter-lora does not work with DFlash, --spec-draft-p-min or probabilistic drafts\n");
@@ -70,11 +72,11 @@ void ServerDrafting::verified(int drafted, int accepted, bool is_rerun, bool nee
     step_.needs_rerun = step_.needs_rerun || needs_rerun;
 }
 
-void ServerDrafting::end_step(int n_tokens_in_batch) {
+void ServerDrafting::end_step(llama_context * target, int n_tokens_in_batch) {
     const bool has_prompt = n_tokens_in_batch != step_.n_tokens;
     if (step_.lengths && step_.usual && step_.asked >= 0 && !has_prompt) {
         const double seconds = (lh_now() - step_.start) * (step_.needs_rerun ? 2 : 1);
-        lh_record_step(step_.lengths, step_.asked, step_.accepted.data(), int(step_.accepted.size()), seconds);
+        lh_record_step(step_.lengths, step_.asked, step_.accepted.data(), int(step_.accepted.size()), seconds, lh_last_miss_rate(target));
     }
 }
 
@@ -90,10 +92,10 @@ const llama_token_data_array * draft_candidates(common_sampler * sampler, llama_
     return only.id >= 0 ? &certain : common_sampler_get_candidates(sampler, true);
 }
 
-void draft_ngram(common_speculative_draft_params & params) {
+void draft_ngram(common_speculative_draft_params & params, bool only_if_sure) {
     llama_tokens & draft = *params.result;
     draft.resize(params.n_max);
-    draft.resize(lh_draft_ngram(params.prompt->data(), int(params.prompt->size()), params.id_last, params.n_max, draft.data()));
+    draft.resize(lh_draft_ngram(params.prompt->data(), int(params.prompt->size()), params.id_last, params.n_max, only_if_sure, draft.data()));
 }
 
 } // namespace lh

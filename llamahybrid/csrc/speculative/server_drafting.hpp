@@ -22,7 +22,7 @@ public:
     int length(int most);
     // After a checkpoint's rollback, the accepted tokens run again.
     void verified(int drafted, int accepted, bool is_rerun, bool needs_rerun);
-    void end_step(int n_tokens_in_batch);
+    void end_step(llama_context * target, int n_tokens_in_batch);
 
 private:
     struct Step {
@@ -45,7 +45,7 @@ private:
 llama_token sample_draft(common_sampler * sampler, llama_context * drafter, int index, llama_seq_id sequence);
 const llama_token_data_array * draft_candidates(common_sampler * sampler, llama_context * drafter, llama_seq_id sequence);
 
-// In place of llama.cpp's simple n-grams.
-void draft_ngram(common_speculative_draft_params & params);
+// In place of llama.cpp's simple n-grams. They also get the first turn before a drafter whose length adapts.
+void draft_ngram(common_speculative_draft_params & params, bool only_if_sure);
 
 } // namespace lh
