@@ -85,6 +85,10 @@ class Meter:
         facts += [f"{accepted / drafted:.0%} of drafts accepted"] if drafted else []
         self.text = f"[{', '.join(facts)}]"
 
+    def finish(self) -> None:
+        if not self._first:  # a reply without text has had no update
+            self.update()
+
 
 class Conversation:
     def __init__(self, llm: Llama, system: str | None, options: dict[str, Any]) -> None:
@@ -145,6 +149,7 @@ class Conversation:
                         show(delta[key], key != "content")
                         meter.update()
                     said += delta.get("content") or ""
+            meter.finish()
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise

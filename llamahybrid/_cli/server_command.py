@@ -122,7 +122,8 @@ def _arguments(typed: Sequence[str], plan: Planning) -> list[str]:
     added = [] if "--metrics" in typed else ["--metrics"]
     downloads.check_flags(args)
     if not (args.model or args.hf_repo or args.remote_model):
-        return _for_the_router(groups) + added
+        # A router is given no GPU backend, so it would list none.
+        return list(typed) if "--list-devices" in typed else _for_the_router(groups) + added
     added += _downloaded(args, given)
     if args.model and args.ranks:
         ranking.check_pooler(read_facts(args.model))

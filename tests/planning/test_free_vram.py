@@ -36,10 +36,14 @@ def test_the_plan_takes_the_lower_figure_for_the_card_that_nvml_knows(others_lea
     assert list(map(json.loads, printed)) == [[300, 500], [500, 500]]
 
 
-@pytest.mark.extended
-def test_the_server_and_its_cache_count_other_programs(others_leave, tiny):
+def test_the_server_lists_its_devices_without_a_model(others_leave):
     others_leave(1)
     assert "(500 MiB, 1 MiB free)" in run_command("serve", "--list-devices").stdout
+
+
+@pytest.mark.extended
+def test_the_servers_cache_counts_other_programs(others_leave, tiny):
+    others_leave(1)
     by_hand = ["--fit", "off", "-ngl", 99, "-cmoe", "--moe-cache-hybrid", "--moe-cache-mib", 8]
     refusal = run_command("serve", "-m", tiny("mixed-types"), "--port", 0, *by_hand)
     assert refusal.returncode and "on Emulated0, which has 1 MiB free" in refusal.stderr
