@@ -34,7 +34,7 @@ def show(name: str, modelled: float, published: float) -> None:
 
 
 print(machine := f"rtx4060-laptop{VARIANT}")
-shared.emulate(machine)
+shared.emulate(machine, is_qwen=False)
 bench = Bench({"model_path": shared.granite(), **COMMON}, 256)
 for n_cpu_moe, published in [(0, 373.5), (24, 98.1), (16, 128.8)]:
     show(

@@ -39,25 +39,26 @@ def load(side: str, path: str) -> Any:
     return stock.Llama(path, verbose=False, **settings)
 
 
+def timed(llm: Any, batches: list[list[int]]) -> tuple[float, float]:
+    """The seconds, and the MB that were read from disk."""
+    process = psutil.Process()
+    start, before = time.perf_counter(), process.io_counters().read_bytes
+    for batch in batches:
+        llm.eval(batch)
+    return time.perf_counter() - start, (process.io_counters().read_bytes - before) / 1e6
+
+
 def run(side: str, path: str) -> dict[str, float]:
     """A prompt and its reply, then another prompt, far away in the text."""
-    process = psutil.Process()
-
-    def timed(batches: list[list[int]]) -> tuple[float, float]:
-        start, before = time.perf_counter(), process.io_counters().read_bytes
-        for batch in batches:
-            llm.eval(batch)
-        return time.perf_counter() - start, (process.io_counters().read_bytes - before) / 1e6
-
     start = time.perf_counter()
     llm = load(side, path)
     first = FIRST_WORD + 10_000 * (side == "warm")  # a text that the profile has not seen
     text = list(range(first, first + N_PROMPT + N_SETTLING + N_REPLY))
-    first_prompt, _ = timed([text[:N_PROMPT]])
+    first_prompt, _ = timed(llm, [text[:N_PROMPT]])
     first_token = time.perf_counter() - start
-    timed([[token] for token in text[N_PROMPT:-N_REPLY]])
-    reply, reply_mb = timed([[token] for token in text[-N_REPLY:]])
-    prompt, prompt_mb = timed([list(range(first + 5000, first + 5000 + N_PROMPT))])
+    timed(llm, [[token] for token in text[N_PROMPT:-N_REPLY]])
+    reply, reply_mb = timed(llm, [[token] for token in text[-N_REPLY:]])
+    prompt, prompt_mb = timed(llm, [list(range(first + 5000, first + 5000 + N_PROMPT))])
     figures = {
         "first token, s": first_token,
         "first prompt, tokens/s": N_PROMPT / first_prompt,
@@ -65,7 +66,7 @@ def run(side: str, path: str) -> dict[str, float]:
         "decoding, MB a token": reply_mb / N_REPLY,
         "later prompt, tokens/s": N_PROMPT / prompt,
         "later prompt, MB": prompt_mb,
-        "resident, MiB": process.memory_info().rss / 2**20,
+        "resident, MiB": psutil.Process().memory_info().rss / 2**20,
     }
     if side != "stock":
         figures["planned, MiB"] = llm.plan.memory["host"]["total"]
@@ -113,11 +114,33 @@ def compare(ratio: float, n_rounds: int) -> None:
         print(f"{name:24}" + "".join(f"{cell:>24}" for cell in cells))
 
 
+def read_long_prompt(ratio: float, n_tokens: int) -> None:
+    import shared
+
+    from llamahybrid import Llama
+    from llamahybrid._native import lib
+
+    forget(path := shared.qwen())
+    with (
+        leaving_free(Path(path).stat().st_size / ratio),
+        Llama(
+            path, n_ctx=n_tokens + N_REPLY, draft=None, moe_cache_profile=False, verbose=False
+        ) as llm,
+    ):
+        seconds, read_mb = timed(llm, [list(range(FIRST_WORD, FIRST_WORD + n_tokens))])
+        n_passes = lib.lh_get_pass_facts(llm._engine.runner.pointer).n_passes
+        print(f"{n_tokens / seconds:.1f} tokens/s; passes: {n_passes}; {llm.plan.settings}")
+        print(f"read from disk: {llm.cache_stats().disk_reads} experts, {read_mb:.0f} MB")
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--ratio", type=float, default=1.5, help="of the file's size to the free RAM")
 parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--prompt", type=int, help="only read one prompt of this many tokens")
 parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
 if (args := parser.parse_args()).run:
     print(json.dumps(run(*args.run)))
+elif args.prompt:
+    read_long_prompt(args.ratio, args.prompt)
 else:
     compare(args.ratio, args.rounds)

@@ -18,21 +18,14 @@ import shared
 from devtools import qwen_shape, synthetic
 from llamahybrid import Llama
 from llamahybrid._formats.tensor_data import Type
-from llamahybrid._native import LIBRARY_FOLDER, as_pointer, devices, kernels, lib
+from llamahybrid._native import as_pointer, devices, lib
 from llamahybrid._native.rates import measure_cpu, reference_gbps
 
 TYPES = shared.TYPES | {
-    name: getattr(Type, name) for name in ("F32", "F16", "BF16", "Q4_1", "Q5_0", "IQ2_XS", "IQ1_M")
+    name: getattr(Type, name) for name in ("F32", "F16", "BF16", "Q4_1", "Q5_0")
 }
 ROUNDS = {1: 5, 4: 2, 32: 1}  # by tokens
 N_PASSES = 3  # a neighbour slows a shared core for many seconds at a time
-
-
-def use_avx2() -> None:
-    """As the emulated machines do, whatever this processor has."""
-    os.environ[kernels.VARIABLE] = "avx2"
-    lib.lh_unload_backend(b"CPU")
-    assert lib.lh_load_gpu_backend(os.fsencode(next(LIBRARY_FOLDER.glob("*ggml-cpu-haswell.*"))))
 
 
 def measure(kind: int) -> list[float]:
@@ -98,7 +91,7 @@ def compare_the_rest(core_gbps: float, folder: Path) -> None:
         print(f"{name:28}{1e6 * real[name]:8.0f} µs measured, {ratio:.2f} times that modelled")
 
 
-use_avx2()
+shared.avoid_avx512("avx2")  # as the emulated machines do
 speed = compare_kernels(sys.argv[1:] or list(TYPES))
 with tempfile.TemporaryDirectory() as temporary:
     compare_the_rest(speed * reference_gbps(Type.Q4_K, 1, fused=False), Path(temporary))

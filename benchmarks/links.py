@@ -14,7 +14,7 @@ machine, path = (
     ("rtx5060ti-pcie3", shared.qwen()) if is_qwen else ("rtx4060-laptop", shared.granite())
 )
 for link_gbps in (3, 12, 50):
-    shared.emulate(f"{machine},link_gbps={link_gbps},pageable_gbps={link_gbps}")
+    shared.emulate(f"{machine},link_gbps={link_gbps},pageable_gbps={link_gbps}", is_qwen=is_qwen)
     for share in (0.05, 0.17, 0.5):
         bench = Bench({"model_path": path, "flash_attn": True, "verbose": False}, 0)
         bench.expert_mib = share * sum(bench.facts.expert_bytes) / 2**20

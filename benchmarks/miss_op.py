@@ -1,9 +1,6 @@
-"""Measured: the CPU's fused op on cold Qwen3.6-shaped experts, against llama.cpp's chain of ops.
+"""Measured: the CPU's fused op on cold Qwen3.6-shaped experts, against llama.cpp's chain of ops."""
 
-Arguments name quant types. LLAMAHYBRID_CPU_KERNELS chooses the instruction set.
-"""
-
-import sys
+import argparse
 from statistics import median
 
 import shared
@@ -12,8 +9,14 @@ from llamahybrid._native import kernels
 from llamahybrid._native.rates import measure_cpu
 from llamahybrid._planning.hardware import usable_cores
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("types", nargs="*", default=shared.TYPES, help="all quant types by default")
+parser.add_argument("--kernels", choices=shared.WITHOUT_AVX512, help="llama.cpp's then use AVX2")
+arguments = parser.parse_args()
+if arguments.kernels:
+    shared.avoid_avx512(arguments.kernels)
 print(f"{kernels.in_use()}: 1 token (its share of the RAM's bandwidth), 4 tokens, 32 tokens")
-for name in sys.argv[1:] or shared.TYPES:
+for name in arguments.types:
     cells, kind = [], shared.TYPES[name]
     for n_tokens, n_rounds in ((1, 15), (4, 7), (32, 1)):
         rounds = measure_cpu(

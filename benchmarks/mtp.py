@@ -1,39 +1,37 @@
 """Modelled: the Qwen3.6 shape with its MTP block, the acceptance SET to 0.75 at each position.
 
-An argument, such as `-cautious`, is added to the machine's name.
+Both placements have the same total VRAM, and the hybrid cache without a drafter gets the drafter's too.
+An argument names the machine.
 """
 
 import contextlib
 import random
 import sys
-from statistics import median
+from collections.abc import Iterator
+from statistics import fmean
 
+import placements
 import shared
 
 from llamahybrid import DraftConfig, Llama
 from llamahybrid._drafting.source import Source
 from llamahybrid._native import kernels
-from llamahybrid._tools.bench.runs import STOCK, Bench, Settings, llama_arguments, sample_tokens
+from llamahybrid._tools.bench.runs import STOCK, Settings, llama_arguments, sample_tokens
 from llamahybrid._tools.training.evaluation import timed_reply
 
 ACCEPTANCE, LENGTHS, N_TOKENS, N_ROUNDS = 0.75, (0, 1, 2, 3), 96, 2
-shared.emulate("".join(["rtx5060ti-pcie3", *sys.argv[1:]]))
 
 
-def speeds(settings: Settings, seed: int) -> list[float]:
-    """By draft length. The block really runs, and is always right until a token is spoiled."""
-    arguments: Settings = llama_arguments(settings) | {
-        "n_ctx": 1024,
-        "draft": "mtp",
-        "use_mmap": True,
-        "verbose": False,
-    }
+@contextlib.contextmanager
+def loaded(settings: Settings, seed: int) -> Iterator[Llama]:
+    """The block really runs, and is always right until a token is spoiled."""
+    arguments: Settings = placements.COMMON | llama_arguments(settings) | {"draft": "mtp"}
     with kernels.stock() if STOCK in settings else contextlib.nullcontext():
         llm = Llama(shared.qwen(), **arguments)
     with llm:
         assert llm._drafters.own
         drafter = llm._drafters.own.proposers[0]
-        propose, found = drafter.propose, []
+        propose = drafter.propose
 
         def spoiled(source: Source, token: int, length: int) -> list[int]:
             luck = (random.Random(f"{seed} {right}") for right in propose(source, token, length))
@@ -43,26 +41,32 @@ def speeds(settings: Settings, seed: int) -> list[float]:
             ]
 
         drafter.propose = spoiled  # type: ignore[method-assign]
-        for length in LENGTHS:
+        yield llm
+
+
+def speeds(settings: Settings, lengths: tuple[int, ...], seed: int) -> list[float]:
+    found = []
+    with loaded(settings, seed) as llm:
+        for length in lengths:
             draft = DraftConfig(n_max=length, adaptive=False, mtp_min_output_tokens=None)
-            n_tokens, seconds = timed_reply(
-                llm, sample_tokens(llm, 128 * (length + 1))[-128:], N_TOKENS, draft
-            )
+            prompt = sample_tokens(llm, 128 * (length + 1))[-128:]
+            n_tokens, seconds = timed_reply(llm, prompt, N_TOKENS, draft)
             found.append(n_tokens / seconds * shared.QWEN_SCALE)
         stats = llm.draft_stats()
-        assert abs(stats.accepted_by_position[0] / stats.steps - ACCEPTANCE) < 0.12
-        return found
+    assert not stats.steps or abs(stats.accepted_by_position[0] / stats.steps - ACCEPTANCE) < 0.12
+    return found
 
 
-bench = Bench({"model_path": shared.qwen()}, shared.QWEN_EXPERT_MIB)
-placements = {
-    "layer split": bench.candidates("layer-split")[0],
-    "hybrid": bench.candidates("hybrid")[2],
-}
-rounds = [[speeds(settings, seed) for settings in placements.values()] for seed in range(N_ROUNDS)]
-best = []
-for name, runs in zip(placements, zip(*rounds, strict=True), strict=True):
-    by_length = list(map(median, zip(*runs, strict=True)))
-    best.append(max(by_length[1:]))
-    print(f"{name}, by draft length from 0:", *(f"{speed:.1f}" for speed in by_length), "tokens/s")
-print(f"with MTP, the hybrid is {best[1] / best[0]:.2f}x the layer split")
+def best_speed(name: str) -> float:
+    rounds = [speeds(placements.settings(name), LENGTHS, seed) for seed in range(N_ROUNDS)]
+    by_length = list(map(fmean, zip(*rounds, strict=True)))
+    print(f"{name}, by draft length from 0:", *(f"{each:.1f}" for each in by_length), flush=True)
+    return max(by_length[1:])
+
+
+if __name__ == "__main__":
+    shared.emulate(sys.argv[1] if sys.argv[1:] else "rtx5060ti-pcie3")
+    theirs, ours = best_speed("layer-split"), best_speed("hybrid")
+    [plain] = speeds(placements.settings("hybrid", more_mib=placements.drafter_mib()), (0,), 0)
+    print(f"with MTP, the hybrid cache is {ours / theirs:.2f}x the layer split")
+    print(f"and {ours / plain:.2f}x its own {plain:.1f} tokens/s without a drafter")

@@ -58,7 +58,7 @@ machine, path = (
 )
 bench = Bench({"model_path": path, "verbose": False}, 0)
 for vram_mib, link_gbps in MACHINES[name]:
-    shared.emulate(f"{machine},vram_mib={vram_mib},link_gbps={link_gbps}")
+    shared.emulate(f"{machine},vram_mib={vram_mib},link_gbps={link_gbps}", is_qwen=name == "qwen")
     planner = Planner(load_request(path, LoadSettings(draft=None)), Machine.here())
     rows = sweep(planner)
     for row in rows:

@@ -176,7 +176,8 @@ def test_the_experts_are_in_host_memory_once(granite, emulate):
         float(run_python(PRIVATE_MEMORY, granite, json.dumps(arguments)).stdout)
         for arguments in ({"n_cpu_moe": 24}, cache | {"use_mmap": True}, cache)
     )
-    assert mapped < split + 30 and pinned < split + 700 + 80  # experts, and embeddings
+    # The experts have 700 MiB, and the cache's own buffers about 40.
+    assert mapped < split + 60 and pinned < split + 700 + 80
 
 
 def test_measuring_a_remote_gpu_leaves_its_server_alive():

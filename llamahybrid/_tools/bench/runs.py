@@ -138,7 +138,8 @@ class Bench:
 
     def _arguments(self, settings: Settings, n_ctx: int) -> Settings:
         usual = USUAL | {"draft": None} | ({"moe_ram_mib": 0} if settings.get(STOCK) else {})
-        return usual | self.model | llama_arguments(settings) | {"n_ctx": n_ctx}
+        arguments = usual | self.model | llama_arguments(settings)
+        return arguments | {"n_ctx": max(n_ctx, settings.get("n_ctx", 0))}
 
     def load(self, settings: Settings, n_ctx: int) -> contextlib.closing[Llama]:
         with kernels.stock() if settings.get(STOCK) else contextlib.nullcontext():

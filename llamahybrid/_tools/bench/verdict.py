@@ -49,7 +49,7 @@ class PlanComparison:
             name, theirs = best.placement, best.settings
             smaller = bench.candidates(name, _room_mib(self._plan))[0]
             drafting = theirs | {k: v for k, v in smaller.items() if k in runs.SIZES}
-        stock = {STOCK: True, "flash_attn": ours.flash_attn, "moe_ram_mib": 0}
+        stock = {STOCK: True, "flash_attn": ours.flash_attn, "moe_ram_mib": 0, "n_ctx": ours.n_ctx}
         stock["use_mmap"] = self._plan.choice.layout.pinned < 1
         configurations = {f"llama.cpp, {name}": theirs | stock}
         if self._draft and (not baselines or _room_mib(self._plan)):
