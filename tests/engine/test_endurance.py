@@ -1,9 +1,12 @@
 """Memory stays flat, and uploads in flight survive a close or a cancel."""
 
 import gc
+import subprocess
+import sys
 
 import psutil
 import pytest
+from support import ROOT
 from support.probe import random_tokens
 
 from llamahybrid import DraftConfig, Llama
@@ -41,10 +44,8 @@ def assert_flat(before, after):
     assert after[0] - before[0] < 8 and after[1] <= before[1] + 1 and after[2] == before[2]
 
 
-@pytest.mark.parametrize("n_tokens", [1250, pytest.param(50_000, marks=pytest.mark.extended)])
-def test_generating_leaves_memory_flat(n_tokens, tiny, emulate):
-    emulate()
-    with swapping(tiny("mtp"), prompt_cache_mib=1) as llm:  # which the first replies fill
+def assert_generating_is_flat(path, n_tokens):
+    with swapping(path, prompt_cache_mib=1) as llm:  # which the first replies fill
         for number in range(-2, n_tokens // 250):
             if number == 0:
                 before, uploaded = held(), llm.cache_stats().uploaded_bytes
@@ -53,6 +54,16 @@ def test_generating_leaves_memory_flat(n_tokens, tiny, emulate):
         assert (
             llm.cache_stats().uploaded_bytes > uploaded and llm.draft_stats().steps > n_tokens / 2
         )
+
+
+@pytest.mark.parametrize("n_tokens", [1250, pytest.param(50_000, marks=pytest.mark.extended)])
+def test_generating_leaves_memory_flat(n_tokens, tiny, emulate):
+    """In a new process, as the resident size of a heap that other tests have used drifts by megabytes."""
+    emulate()
+    code = "import sys; from engine.test_endurance import assert_generating_is_flat as check\n"
+    code += "check(sys.argv[1], int(sys.argv[2]))"
+    command = [sys.executable, "-c", code, tiny("mtp"), str(n_tokens)]
+    subprocess.run(command, cwd=ROOT / "tests", check=True)
 
 
 @pytest.mark.parametrize("n_cycles", [20, pytest.param(100, marks=pytest.mark.extended)])

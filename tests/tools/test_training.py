@@ -69,7 +69,7 @@ def test_a_trained_drafter_is_accepted_and_a_lora_mends_a_poor_one(
     evaluate = functools.partial(
         draft, "eval", "-m", counting, "--json", "--prompts", 4, "-n", 48, "--drafter"
     )
-    draft("train", "-m", counting, "-o", good, "--minutes", 5)
+    draft("train", "-m", counting, "-o", good, "--minutes", 30)
     passes = mock.Mock()
     run = Runner.decode
     monkeypatch.setattr(Runner, "decode", lambda *arguments: (passes(), run(*arguments))[1])
@@ -77,7 +77,7 @@ def test_a_trained_drafter_is_accepted_and_a_lora_mends_a_poor_one(
         devices, "now", lambda: passes.call_count
     )  # a pass of the model takes a second
     report = evaluate(good)
-    assert report["acceptance_by_position"][0] > 0.8 and report["tokens_per_verification"] > 2
+    assert report["acceptance_by_position"][0] > 0.8 and report["tokens_per_verification"] > 3
     assert report["kind"] == "measured" and report["plain_tps"] == 1 and report["speed_ratio"] > 1.5
 
     text.write_text("Some text of the user's.\n" * 100)
