@@ -19,8 +19,8 @@ Q8_0_MATRICES = ["token_embd", "attn_qkv", "attn_q", "attn_output", "ssm_out", "
 TYPES = {f"{name}.weight": Type.Q8_0 for name in Q8_0_MATRICES} | {"output.weight": Type.Q6_K}
 
 
-def model_in(folder, **changes):
-    shape = dataclasses.replace(fixtures.SHAPES["mtp"], width=256, types=TYPES, **changes)
+def model_in(folder, types=TYPES, **changes):
+    shape = dataclasses.replace(fixtures.SHAPES["mtp"], width=256, types=types, **changes)
     write_model(path := folder / "model.gguf", shape)
     return path
 
@@ -39,8 +39,10 @@ def test_the_copy_changes_only_the_rounding(n_vocab, tmp_path):
 
 @pytest.mark.parametrize("settings", [{"use_mlock": True}, {"moe_ram_mib": 100, "use_mmap": True}])
 def test_locked_weights_and_a_model_on_disk_get_none(settings, tmp_path):
-    path = model_in(tmp_path)
-    assert logits_of(path, **settings)[0].tobytes() == logits_of(path, use_mmap=False)[0].tobytes()
+    """F32 experts would round differently, as they use our op only when they are on disk."""
+    path = model_in(tmp_path, TYPES | {"exps.weight": Type.Q8_0})
+    found, expected = logits_of(path, **settings), logits_of(path, use_mmap=False)
+    assert [each.tobytes() for each in found] == [each.tobytes() for each in expected]
 
 
 MEMORY = """
