@@ -2,6 +2,7 @@
 #include "cache/hybrid_cache.hpp"
 
 #include "graph/early_inputs.hpp"
+#include "graph/views.hpp"
 
 #include <algorithm>
 #include <unordered_set>
@@ -14,10 +15,6 @@ using Tensors = std::unordered_set<const ggml_tensor *>;
 
 bool is_miss_op(const ggml_tensor * node) {
     return node->op == GGML_OP_CUSTOM && (node->flags & SENT_WITHOUT_WAITING);
-}
-
-const ggml_tensor * base_of(const ggml_tensor * tensor) {
-    return tensor->view_src ? tensor->view_src : tensor;
 }
 
 bool writes_in_place(const ggml_tensor * node) {

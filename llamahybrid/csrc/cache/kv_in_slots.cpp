@@ -6,7 +6,6 @@
 #include "prompt_cache/context_memory.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 namespace lh {
 
@@ -16,12 +15,6 @@ constexpr uint32_t CELL_PADDING = 256;  // attention reads a multiple of so many
 constexpr uint32_t SPARE_CELLS = 1024;  // are kept when the text gets shorter, as it does after each draft
 constexpr double MOST_UNUSABLE = 0.05;  // of a pool: the banks differ in size, so a full context leaves gaps in the larger
 constexpr size_t LARGEST_SAFE_BANK = INT32_MAX; // on a backend that limits its buffers
-
-std::vector<int> slots_from(int first, int count) {
-    std::vector<int> slots(count);
-    std::iota(slots.begin(), slots.end(), first);
-    return slots;
-}
 
 } // namespace
 

@@ -1,17 +1,11 @@
 #include "cache/operand_pack.hpp"
 
+#include "graph/views.hpp"
+
 #include <algorithm>
 #include <stdexcept>
 
 namespace lh {
-
-namespace {
-
-ggml_tensor * base_of(ggml_tensor * tensor) {
-    return tensor->view_src ? tensor->view_src : tensor;
-}
-
-} // namespace
 
 OperandPack::OperandPack(const Layout & layout, Gpu gpu, const std::vector<int> & layers) : gpu_(gpu) {
     size_t size = 0;

@@ -3,9 +3,16 @@
 
 #include "ggml.h"
 
+#include <numeric>
 #include <vector>
 
 namespace lh {
+
+inline std::vector<int> slots_from(int first, int count) {
+    std::vector<int> slots(count);
+    std::iota(slots.begin(), slots.end(), first);
+    return slots;
+}
 
 // finish_uploads() must come first, and the GPUs' maps are out of date until write_maps().
 struct SlotLender {

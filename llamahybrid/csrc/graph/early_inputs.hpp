@@ -3,6 +3,7 @@
 
 #include "ggml-backend.h"
 #include "graph/tensor_marks.hpp"
+#include "graph/views.hpp"
 
 namespace lh {
 
@@ -17,7 +18,7 @@ inline bool is_host_input(const ggml_tensor * tensor) {
 inline void send_inputs_without_waiting(ggml_cgraph * graph, int n_awaited) {
     for (int i = 0; i < ggml_graph_n_nodes(graph) && n_awaited > 0; ++i) {
         for (ggml_tensor * src : ggml_graph_node(graph, i)->src) {
-            ggml_tensor * base = src && src->view_src ? src->view_src : src;
+            ggml_tensor * base = src ? base_of(src) : nullptr;
             if (base && is_host_input(base)) {
                 ggml_set_output(base); // so that its memory is not reused
                 src->flags = i < n_awaited ? src->flags | SENT_WITHOUT_WAITING : src->flags & ~SENT_WITHOUT_WAITING;

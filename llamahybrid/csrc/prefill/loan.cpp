@@ -1,7 +1,6 @@
 #include "prefill/loan.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 namespace lh {
 
@@ -13,12 +12,6 @@ Loan::Loan(HybridCache & cache, int gpu) : cache_(cache), pool_(cache.layout().l
 
 size_t Loan::most_bytes() const {
     return cache_.layout().n_own_slots(pool_) * cache_.layout().pools[pool_].expert_bytes;
-}
-
-std::vector<int> Loan::slots() const {
-    std::vector<int> slots(n_slots_);
-    std::iota(slots.begin(), slots.end(), 0);
-    return slots;
 }
 
 std::optional<std::vector<std::pair<size_t, size_t>>> Loan::pack(const std::vector<Region *> & regions, int n_slots) const {
@@ -49,7 +42,7 @@ bool Loan::take(std::vector<Region *> regions) {
         }
     }
     n_slots_ = n_slots;
-    cache_.withdraw(pool_, slots());
+    cache_.withdraw(pool_, slots_from(0, n_slots_));
     for (const ggml_tensor * bank : banks_) { // the same memory, but a backend must not take it for weights
         buffers_.push_back(*bank->buffer);
         buffers_.back().usage = GGML_BACKEND_BUFFER_USAGE_COMPUTE;
@@ -69,7 +62,7 @@ void Loan::give_back() {
             ggml_backend_tensor_memset(bank, 0, 0, n_slots_ * bank->nb[2]);
         }
     }
-    cache_.restore(pool_, slots());
+    cache_.restore(pool_, slots_from(0, n_slots_));
     n_slots_ = 0;
 }
 

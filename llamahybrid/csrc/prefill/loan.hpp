@@ -25,7 +25,6 @@ public:
     void give_back();
 
 private:
-    std::vector<int> slots() const;
     // Each region's bank and offset.
     std::optional<std::vector<std::pair<size_t, size_t>>> pack(const std::vector<Region *> & regions, int n_slots) const;
 

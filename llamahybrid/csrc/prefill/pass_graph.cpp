@@ -2,6 +2,7 @@
 
 #include "cache/expert_layer.hpp"
 #include "graph/split_graph.hpp"
+#include "graph/views.hpp"
 #include "llama-graph.h"
 #include "llama-model.h"
 
@@ -82,7 +83,7 @@ private:
 
 bool reads_host_experts(const ggml_tensor * node) {
     const ggml_tensor * experts = node->op == GGML_OP_MUL_MAT_ID && !ggml_is_empty(node) ? node->src[0] : nullptr;
-    return experts && in_host_memory(experts->view_src ? experts->view_src : experts);
+    return experts && in_host_memory(base_of(experts));
 }
 
 } // namespace

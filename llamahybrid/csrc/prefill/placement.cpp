@@ -4,6 +4,7 @@
 #include "ggml-cpp.h"
 #include "ggml-impl.h"
 #include "graph/split_graph.hpp"
+#include "graph/views.hpp"
 
 #include <algorithm>
 #include <iterator>
@@ -18,10 +19,6 @@ namespace {
 constexpr int LONGEST_FUSION = 32;
 constexpr size_t LEAST_ALIGNMENT = 256;
 char * const NOWHERE = reinterpret_cast<char *>(uintptr_t(1) << 20); // an address that is never read
-
-ggml_tensor * base_of(ggml_tensor * tensor) {
-    return tensor->view_src ? tensor->view_src : tensor;
-}
 
 bool is_view(const ggml_tensor * node) {
     return node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE || node->op == GGML_OP_PERMUTE || node->op == GGML_OP_TRANSPOSE;
@@ -235,7 +232,7 @@ void Placement::bind() {
 }
 
 int Placement::last_segment_using(const ggml_tensor * state) const {
-    const auto found = states_.find(state->view_src ? state->view_src : state);
+    const auto found = states_.find(base_of(state));
     return found == states_.end() ? 0 : segment_of(found->second.last);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/row_kernel.hpp"
+#include "graph/views.hpp"
 
 #include <memory>
 #include <optional>
@@ -51,8 +52,6 @@ void rewrite_mul_mat(Rewrite & rewrite, int index);
 void rewrite_flash_attention(Rewrite & rewrite, int index);
 void rewrite_delta_net(Rewrite & rewrite, int index);
 void rewrite_convolution(Rewrite & rewrite, int index); // from its concat
-
-inline const ggml_tensor * base_of(const ggml_tensor * tensor) { return tensor->view_src ? tensor->view_src : tensor; }
 
 template <typename T> T * element(const ggml_tensor * tensor, int64_t i0, int64_t i1 = 0, int64_t i2 = 0, int64_t i3 = 0) {
     return reinterpret_cast<T *>(static_cast<char *>(tensor->data) + i0 * tensor->nb[0] + i1 * tensor->nb[1] + i2 * tensor->nb[2] + i3 * tensor->nb[3]);
